@@ -1,0 +1,34 @@
+"""From a folder of images to a small, fast, verified ONNX classifier."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from kdpipe.errors import InputError, KdpipeError
+
+if TYPE_CHECKING:
+    from kdpipe.api import Session, gc, init, inspect, plan, predict, run, status
+    from kdpipe.results import Result, StageResult
+
+__version__ = "0.1.0"
+__all__ = [
+    "InputError",
+    "KdpipeError",
+    "Result",
+    "Session",
+    "StageResult",
+    "gc",
+    "init",
+    "inspect",
+    "plan",
+    "predict",
+    "run",
+    "status",
+]
+
+
+def __getattr__(name: str) -> Any:
+    # Lazy, so that the command can set up its signal handlers before anything slow is imported.
+    if name not in __all__:
+        raise AttributeError(f"module 'kdpipe' has no attribute {name!r}")
+    module = "results" if name.endswith("Result") else "api"
+    return getattr(importlib.import_module(f"kdpipe.{module}"), name)

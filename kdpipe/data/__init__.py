@@ -1,0 +1,1 @@
+"""Reads a source, decodes it once, splits it, and makes augmented views."""

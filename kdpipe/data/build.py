@@ -1,0 +1,154 @@
+"""Builds a data stage: decodes, checks, removes leaks, cuts splits and writes the index."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from kdpipe import limits
+from kdpipe.data import similar, split
+from kdpipe.data.decode import Shape, decode_all, read_items, survey, why_unreadable
+from kdpipe.data.images import Images, Records
+from kdpipe.data.items import Item
+from kdpipe.data.listing import SPLITS, class_order
+from kdpipe.errors import InputError, bullets, did_you_mean, some
+from kdpipe.files import Json, digest_of
+from kdpipe.job import Array, Job
+from kdpipe.specs.recipe import TINY_SIDE
+
+INDEX = np.dtype([("position", "<i4"), ("label", "<i4"), ("split", "u1")])
+
+
+def build(job: Job, held_out: Path | None = None) -> Json:
+    """`held_out` is the main data, whose validation and test images this source must not hold."""
+    settings = job.settings
+    items = read_items(job.context["source"])
+    limits.refuse_over(len({item.label for item in items}), limits.CLASSES, "classes")
+    sizes = job.once("sizes", lambda: survey(items, job))
+    shape = tuple(settings.get("shape") or _working_shape(sizes, settings))
+    decode_all(items, (shape[0], shape[1], shape[2]), settings["fit"], job.out / "images.npy", job)
+    records = Records(job.out)
+    hashes, areas = records.column("hash"), records.column("area")
+    unreadable = sorted(why_unreadable(items[position]) for position in np.flatnonzero(areas == 0))
+    if not areas.any() or (unreadable and not settings["skip_unreadable"]):
+        advice = "Mend or remove them, or set data.skip_unreadable to true"
+        raise InputError(bullets(f"{len(unreadable)} of {len(items)} images cannot be read. {advice}:", unreadable))
+
+    classes = class_order({item.label for item, area in zip(items, areas, strict=True) if area} - {""})
+    numbers = {name: number for number, name in enumerate(classes)}
+    labels = np.array([numbers.get(item.label, -1) for item in items])
+    given = np.array([SPLITS.index(item.split or "train") for item in items])
+    # Content alone sets the order, so that names and the kind of source change nothing.
+    positions = np.lexsort((given, labels, hashes))
+    positions = positions[areas[positions] > 0]
+    items, hashes, labels, given = [items[p] for p in positions], hashes[positions], labels[positions], given[positions]
+    thumbnails = _thumbnails(records, positions, job.scratch / "thumbnails.npy", job)
+    _, groups = np.unique(["", *(item.group for item in items)], return_inverse=True)
+    links = similar.find_links(hashes, thumbnails)
+    catalogue = split.Catalogue(hashes, areas[positions], labels, groups[1:] - 1, links)
+    # Distinct tiny pictures, such as two handwritten ones, are as alike as the frames of a burst.
+    loosest = similar.BURST if max(sizes["median"]) > TINY_SIDE else similar.COPY
+    tolerance = split.tolerances(catalogue, loosest)
+    splits = split.drop_leaks(catalogue, tolerance, given)
+    if held_out:
+        splits[_copies_of_held_out(hashes, thumbnails, [item.label for item in items], held_out, job)] = split.DROPPED
+    shares = {SPLITS.index(name): share for name, share in settings["shares"].items()}
+    shares = {number: share for number, share in shares.items() if number not in splits}
+    splits = split.cut(catalogue, tolerance, splits, shares)
+
+    kept = splits != split.DROPPED
+    index = np.rec.fromarrays([positions[kept], labels[kept], splits[kept]], dtype=INDEX)
+    np.save(job.out / "index.npy", index)
+    counts = {
+        name: np.bincount(labels[(splits == number) & (labels >= 0)], minlength=len(classes)).tolist()
+        for number, name in enumerate(SPLITS)
+    }
+    if classes:
+        _check_classes(classes, counts, list(settings["shares"]), dropped=int((~kept).sum()))
+    crowded = [classes[label] for label in np.unique(labels[tolerance < loosest])]
+    return {
+        "classes": classes,
+        "counts": counts,
+        "images": {name: int((splits == number).sum()) for number, name in enumerate(SPLITS)},
+        "cut": [SPLITS[number] for number in sorted(shares)],
+        "shape": shape,
+        "sizes": sizes,
+        **_colour_statistics(records, positions[splits == split.TRAIN]),
+        "fingerprint": digest_of([shape, classes, *(part[kept].tolist() for part in (hashes, labels, splits))]),
+        "unreadable": unreadable,
+        "leaks": [item.name for item, keep in zip(items, kept, strict=True) if not keep],
+        "conflicts": _conflicts(items, hashes),
+        "look_alike_classes": crowded,
+        "shared_groups": _shared_groups(items, splits),
+    }
+
+
+def _working_shape(sizes: Json, settings: Json) -> Shape:
+    """The stored size: the images' own, up to the largest that any network will ask for."""
+    height, width = (min(side, cap) for side, cap in zip(sizes["median"], settings["largest"], strict=True))
+    if settings["fit"] == "crop":
+        height, width = min(height, round(width * settings["aspect"])), min(width, round(height / settings["aspect"]))
+    return max(height, 8), max(width, 8), sizes["channels"]
+
+
+def _thumbnails(records: Records, positions: Array, path: Path, job: Job) -> Array:
+    def block(start: int, stop: int) -> Array:
+        return np.stack([similar.thumbnail(pixels) for pixels in records.read(positions[start:stop])])
+
+    return job.rows(path, (len(positions), *similar.THUMBNAIL), np.uint8, block, label="comparing", chunk=256)
+
+
+def _copies_of_held_out(hashes: Array, thumbnails: Array, names: list[str], data: Path, job: Job) -> Array:
+    """Which of a second source's images are copies of the main data's validation and test images."""
+    records, facts = Records(data), job.facts("data")
+    held = [Images(data, name) for name in ("val", "test")]
+    positions = np.concatenate([images.positions for images in held])
+    held_thumbnails = _thumbnails(records, positions, job.scratch / "held.npy", job)
+    # A class that the main data lacks says nothing about whether two pictures differ.
+    numbers = {name: number for number, name in enumerate(facts["classes"])}
+    labels = np.concatenate([[numbers.get(name, -1) for name in names], *(images.labels for images in held)])
+    hashes = np.concatenate([hashes, records.column("hash")[positions]])
+    links = similar.find_links(hashes, np.concatenate([thumbnails, held_thumbnails]))
+    both = split.Catalogue(hashes, np.ones(len(hashes)), labels, np.full(len(hashes), -1), links)
+    splits = np.where(np.arange(len(hashes)) < len(names), split.TRAIN, split.TEST)
+    dropped: Array = split.drop_leaks(both, split.tolerances(both, similar.COPY), splits) == split.DROPPED
+    return dropped[: len(names)]
+
+
+def _check_classes(classes: list[str], counts: dict[str, list[int]], needed: list[str], dropped: int) -> None:
+    if len(classes) < 2:
+        raise InputError(f'There is only one class, "{classes[0]}". A classifier needs at least two.')
+    trained = [name for name, count in zip(classes, counts["train"], strict=True) if count]
+    if untrained := sorted(set(classes) - set(trained)):
+        leaks = f" {dropped} images were left out as copies of validation or test images." if dropped else ""
+        hint = did_you_mean(untrained[0], trained)
+        raise InputError(f"These classes have no training images: {some(untrained)}.{hint}{leaks}")
+    for name in needed:
+        if not sum(counts[name]):
+            raise InputError(f"Too few images for a {name} split: a class needs three distinct images, or groups.")
+
+
+def _colour_statistics(records: Records, positions: Array) -> Json:
+    pixels = records.read(positions[:256])[:, ::2, ::2] / np.float32(255)
+    if not len(pixels):
+        return {}
+    # Rounded, so that one more image seldom changes a network's description.
+    mean, std = pixels.mean((0, 1, 2), dtype=float), pixels.std((0, 1, 2), dtype=float).clip(0.05)
+    return {"mean": mean.round(2).tolist(), "std": std.round(2).tolist()}
+
+
+def _conflicts(items: Sequence[Item], hashes: Array) -> list[list[str]]:
+    same = defaultdict(list)
+    for item, digest in zip(items, hashes.tolist(), strict=True):
+        same[digest].append(item)
+    conflicting = (group for group in same.values() if len({item.label for item in group}) > 1)
+    return [[f"{item.name} ({item.label})" for item in group] for group in conflicting]
+
+
+def _shared_groups(items: Sequence[Item], splits: Array) -> list[str]:
+    seen = defaultdict(set)
+    for item, number in zip(items, splits.tolist(), strict=True):
+        if item.group and number != split.DROPPED:
+            seen[item.group].add(number)
+    return sorted(group for group, numbers in seen.items() if len(numbers) > 1)

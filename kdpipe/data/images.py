@@ -1,0 +1,66 @@
+"""Reads a built data stage."""
+
+import mmap
+from pathlib import Path
+
+import numpy as np
+
+from kdpipe.data.listing import SPLITS
+from kdpipe.job import Array
+
+
+class Records:
+    """The decoded images, read without keeping them resident."""
+
+    def __init__(self, folder: Path) -> None:
+        self.all: Array = np.load(folder / "images.npy", mmap_mode="r")
+
+    def read(self, positions: Array, field: str = "pixels") -> Array:
+        values = np.asarray(self.all[field][positions])
+        if self.all.nbytes > 1 << 28 and hasattr(mmap, "MADV_DONTNEED") and isinstance(self.all.base, mmap.mmap):
+            self.all.base.madvise(mmap.MADV_DONTNEED)  # the pages stay in the file cache
+        return values
+
+    def column(self, field: str) -> Array:
+        parts = np.array_split(np.arange(len(self.all)), len(self.all) // 512 + 1)
+        return np.concatenate([self.read(part, field) for part in parts])
+
+
+class Images:
+    """Pixels and labels by row: one split of a data stage, and after it any unlabelled images (label -1)."""
+
+    def __init__(self, folder: Path, split: str, unlabeled: Path | None = None) -> None:
+        self._records = [Records(part) for part in (folder, unlabeled) if part]
+        index = np.load(folder / "index.npy")
+        index = index[index["split"] == SPLITS.index(split)]
+        self.labelled = len(index)
+        if unlabeled:
+            index = np.concatenate([index, np.load(unlabeled / "index.npy")])
+        self.shape: tuple[int, ...] = self._records[0].all.dtype["pixels"].shape
+        self.channels = self.shape[2]
+        self.positions: Array = index["position"]
+        self.labels: Array = index["label"].astype(np.int64)
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def pixels(self, rows: Array | slice = slice(None)) -> Array:
+        """uint8, [rows, height, width, channels]."""
+        positions, own = self.positions[rows], self.labels[rows] >= 0
+        if own.all():
+            return self._records[0].read(positions)
+        pixels = np.empty((len(positions), *self.shape), np.uint8)
+        pixels[own], pixels[~own] = self._records[0].read(positions[own]), self._records[1].read(positions[~own])
+        return pixels
+
+    def sample(self, count: int) -> Array:
+        """Up to `count` labelled rows, taken from each class in turn."""
+        return np.sort(np.argsort(occurrences(self.labels[: self.labelled]), kind="stable")[:count])
+
+
+def occurrences(values: Array) -> Array:
+    """For each value, how many equal ones come before it."""
+    order = np.argsort(values, kind="stable")
+    result = np.empty(len(values), np.int64)
+    result[order] = np.arange(len(values)) - np.searchsorted(values[order], values[order])
+    return result

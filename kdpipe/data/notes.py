@@ -1,0 +1,27 @@
+"""Says in words what a data stage found."""
+
+from kdpipe.errors import some
+from kdpipe.files import Json
+
+
+def problems(facts: Json) -> list[str]:
+    notes = []
+    if unreadable := facts["unreadable"]:
+        notes.append(f"Skipped {len(unreadable)} unreadable images: {some(unreadable, 3)}.")
+    if leaks := facts["leaks"]:
+        notes.append(f"Left out {len(leaks)} copies of validation or test images: {some(leaks, 3)}.")
+    if conflicts := facts["conflicts"]:
+        shown = some((" = ".join(names) for names in conflicts), 3)
+        notes.append(f"Identical images have conflicting labels ({len(conflicts)} cases): {shown}.")
+    if crowded := facts["look_alike_classes"]:
+        notes.append(
+            f"Most images look alike in: {some(crowded)}. Only close copies were kept in one split; if they are frames "
+            "of one video or one object, the scores are too high. A group column keeps such images together."
+        )
+    if groups := facts["shared_groups"]:
+        notes.append(f"These groups lie in more than one of the data's own splits: {some(groups)}.")
+    for split in ("val", "test"):
+        missing = [name for name, count in zip(facts["classes"], facts["counts"][split], strict=True) if not count]
+        if missing and facts["images"][split]:
+            notes.append(f"The {split} split lacks {len(missing)} classes: {some(missing, 5)}.")
+    return notes

@@ -1,0 +1,120 @@
+"""Augmented views. A view is a pure function of (seed, view number, row), so it can be made again exactly."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from kdpipe.job import Array
+from kdpipe.specs.recipe import TINY_SIDE
+
+_LOG_ASPECT = np.log(4 / 3)
+_COLOUR_CHANGE = 0.2
+
+
+@dataclass(frozen=True)
+class Augmentation:
+    crop: bool = False
+    horizontal: bool = False
+    vertical: bool = False
+    colour: bool = False
+    smallest_crop: float = 0.35
+    """As a share of the frame's area."""
+
+
+PLAIN = Augmentation()
+
+
+def _uniform(seed: int, views: Array, rows: Array, count: int) -> Array:
+    """`count` numbers in [0, 1) for each row, from the SplitMix64 mixing function."""
+    state = np.full((1, 1), seed, np.uint64)
+    for part in (views[:, None], rows[:, None], np.arange(count)[None]):
+        state = (state ^ part.astype(np.uint64)) + np.uint64(0x9E3779B97F4A7C15)
+        state = (state ^ (state >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+        state = (state ^ (state >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+        state = state ^ (state >> np.uint64(31))
+    return (state >> np.uint64(11)).T / 2.0**53
+
+
+class Views:
+    """One view of each image in a batch, which every network renders at its own size."""
+
+    def __init__(
+        self,
+        pixels: Array,
+        augmentation: Augmentation = PLAIN,
+        rows: Array | None = None,
+        views: Array | int = 0,
+        seed: int = 0,
+    ) -> None:
+        self.pixels = torch.from_numpy(pixels).permute(0, 3, 1, 2)
+        count, height, width, _ = pixels.shape
+        rows = np.arange(count) if rows is None else rows
+        views = np.broadcast_to(views, count)
+        area, aspect, down, across, *colour = _uniform(seed, views, rows, 7)
+        frame, place = np.array([height, width]), np.stack([down, across], 1)
+        self.tiny = max(height, width) <= TINY_SIDE
+        self.corner, self.extent = np.zeros((count, 2)), np.tile(frame, (count, 1)).astype(float)
+        if augmentation.crop and self.tiny:
+            reach = np.maximum(1, np.round(frame / 16))
+            self.corner = np.floor(place * (2 * reach + 1)) - reach
+        elif augmentation.crop:
+            area = augmentation.smallest_crop + area * (1 - augmentation.smallest_crop)
+            ratio = np.exp((2 * aspect - 1) * _LOG_ASPECT)
+            self.extent = np.round(frame * np.sqrt(np.stack([area / ratio, area * ratio], 1)).clip(max=1))
+            self.corner = np.floor(place * (frame - self.extent + 1))
+        # Flips alternate, so that any two views in a row show both sides.
+        turn = rows + views
+        upside_down = (turn // 2 if augmentation.horizontal else turn) % 2 * augmentation.vertical
+        self.flipped = np.stack([upside_down, turn % 2 * augmentation.horizontal], 1).astype(bool)
+        self.colour = 1 + _COLOUR_CHANGE * (2 * np.array(colour) - 1) if augmentation.colour else None
+
+    def render(self, size: tuple[int, int], device: torch.device) -> Tensor:
+        """Floats from 0 to 255, [batch, channels, height, width], channels last in memory."""
+        if (
+            self.pixels.shape[2:] == size
+            and (self.extent == size).all()
+            and not (self.corner.any() or self.flipped.any())
+        ):
+            images = self.pixels.to(device, non_blocking=True).float()
+        elif self.tiny or device.type != "cpu":
+            images = self.sampled(size, device)
+        else:
+            images = self.resized(size)
+        if self.colour is not None:
+            brightness, contrast, saturation = torch.from_numpy(self.colour).float().to(device)[..., None, None, None]
+            images = images.mean(1, keepdim=True).lerp(images, saturation)
+            images = (images.mean((1, 2, 3), keepdim=True).lerp(images, contrast) * brightness).clamp_(0, 255)
+        return images.contiguous(memory_format=torch.channels_last)
+
+    def sampled(self, size: tuple[int, int], device: torch.device) -> Tensor:
+        """The whole batch in one kernel."""
+        images = self.pixels.to(device, non_blocking=True).float()
+        frame = np.array(images.shape[2:])
+        if (frame > 1.5 * np.array(size)).any():  # sampling alone would alias
+            images = F.interpolate(images, [round(1.25 * side) for side in size], mode="bilinear", antialias=True)
+        scale = self.extent / frame * np.where(self.flipped, -1, 1)
+        centre = (2 * self.corner + self.extent) / frame - 1
+        scales, centres = torch.from_numpy(np.stack([scale, centre])).float().to(device, non_blocking=True)
+        steps = [(2 * torch.arange(side, device=device) + 1) / side - 1 for side in size]
+        ys, xs = (steps[axis] * scales[:, axis, None] + centres[:, axis, None] for axis in (0, 1))
+        grid = torch.stack(torch.broadcast_tensors(xs[:, None, :], ys[:, :, None]), 3)  # type: ignore[no-untyped-call, unused-ignore]
+        return F.grid_sample(images, grid, padding_mode="reflection", align_corners=False)
+
+    def resized(self, size: tuple[int, int]) -> Tensor:
+        """For photos on a CPU, where the vectorised uint8 resize is several times faster than sampling."""
+        batch = torch.empty(
+            (len(self.pixels), self.pixels.shape[1], *size), dtype=torch.uint8, memory_format=torch.channels_last
+        )
+        boxes = np.concatenate([self.corner, self.corner + self.extent], 1).astype(int).tolist()
+        for i, (top, left, bottom, right) in enumerate(boxes):
+            window = self.pixels[i : i + 1, :, top:bottom, left:right]
+            batch[i : i + 1] = F.interpolate(window, size, mode="bilinear", antialias=True)
+        for axis in (0, 1):
+            if self.flipped[:, axis].any():
+                chosen = torch.from_numpy(np.flatnonzero(self.flipped[:, axis]))
+                rows = batch.permute(0, 2, 3, 1)
+                rows[chosen] = rows[chosen].flip(1 + axis)
+        return batch.float()

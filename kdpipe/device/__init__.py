@@ -1,0 +1,1 @@
+"""Code that ships in the bundle. It imports nothing from kdpipe."""

@@ -1,0 +1,265 @@
+"""Classifies images with the ONNX file beside this script. Needs only onnxruntime, NumPy and Pillow.
+
+    python predict.py IMAGE_OR_FOLDER...      path, label and probability, tab-separated
+    python predict.py --check                 compare this machine's outputs with the reference
+    python predict.py --benchmark FILE.json   time the models here, for kdpipe to read
+
+From Python:
+
+    from predict import Classifier
+    label, probability = Classifier().classify(frame)   # a path, a Pillow image or an RGB uint8 array
+"""
+
+from __future__ import annotations
+
+import argparse
+import hashlib
+import json
+import os
+import platform
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+from PIL import Image, ImageOps
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # read when onnxruntime is imported
+
+HERE = Path(__file__).resolve().parent
+MAX_PIXELS = 250_000_000
+Image.MAX_IMAGE_PIXELS = None  # open_image applies MAX_PIXELS; Pillow's own limit refuses 200-megapixel phones
+FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "JPEG2000", "AVIF", "HEIF")
+SUFFIXES = frozenset(
+    {".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff"}
+    | {".ppm", ".pgm", ".pbm", ".pnm", ".jp2", ".avif", ".heic", ".heif"}
+)
+
+try:
+    import pillow_heif
+
+    pillow_heif.register_heif_opener()
+except ImportError:
+    pass
+
+
+def open_image(source: str | Path | IO[bytes]) -> Image.Image:
+    """Opens an image and reads its header only."""
+    Image.init()
+    try:
+        image = Image.open(source, formats=[name for name in FORMATS if name in Image.OPEN])
+    except Image.UnidentifiedImageError:
+        if "HEIF" not in Image.OPEN and _is_heic(source):
+            raise ValueError('HEIC needs the "heic" extra of kdpipe: pip install pillow-heif') from None
+        raise ValueError("not an image in a known format") from None
+    if image.width * image.height > MAX_PIXELS:
+        raise ValueError(f"{image.width} x {image.height} is over the limit of {MAX_PIXELS:,} pixels")
+    return image
+
+
+def _is_heic(source: str | Path | IO[bytes]) -> bool:
+    with Path(source).open("rb") if isinstance(source, (str, Path)) else source as file:
+        file.seek(4)
+        return file.read(8) in (b"ftypheic", b"ftypheix", b"ftypmif1", b"ftypmsf1")
+
+
+def as_shown(image: Image.Image) -> Image.Image:
+    """The picture as a viewer shows it: upright, 8-bit RGB, with transparency laid on white."""
+    image = ImageOps.exif_transpose(image)
+    if image.mode[0] in "IF":  # Pillow's own conversion clips deep images to white
+        values = np.asarray(image, dtype=np.float32)
+        if image.mode != "F":
+            values = values / 257
+        elif values.max() <= 1:
+            values = values * 255
+        image = Image.fromarray(values.round().clip(0, 255).astype(np.uint8))
+    if image.mode in ("RGBA", "LA", "PA") or "transparency" in image.info:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image if image.mode == "RGB" else image.convert("RGB")
+
+
+def prepare(image: Image.Image, height: int, width: int, channels: int, fit: str) -> Any:
+    """A picture from `as_shown` as a model's input: uint8, [height, width, channels]."""
+    if channels == 1:
+        image = image.convert("L")
+    if fit == "crop":
+        image = ImageOps.fit(image, (width, height), Image.Resampling.BILINEAR)
+    else:
+        image = image.resize((width, height), Image.Resampling.BILINEAR)
+    return np.asarray(image).reshape(height, width, channels)
+
+
+def open_session(model: str | Path | bytes, threads: int = 0) -> Any:
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = threads
+    options.log_severity_level = 3
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    content = model if isinstance(model, bytes) else Path(model).read_bytes()
+    return onnxruntime.InferenceSession(content, options, providers=["CPUExecutionProvider"])
+
+
+class Classifier:
+    """An exported model with its labels and preprocessing. `threads=0` uses every core."""
+
+    def __init__(self, model: str | Path | bytes = HERE / "student.onnx", threads: int = 0) -> None:
+        self.session = open_session(model, threads)
+        self.metadata: dict[str, str] = self.session.get_modelmeta().custom_metadata_map
+        self.labels: list[str] = json.loads(self.metadata["labels"])
+        (entry,) = self.session.get_inputs()
+        self.planar = entry.type != "tensor(uint8)"
+        batch, *sides = entry.shape
+        self.batch: int | None = batch if isinstance(batch, int) else None
+        self.height, self.width, self.channels = sides[1:] + sides[:1] if self.planar else sides
+
+    def prepare(self, image: Any) -> Any:
+        if isinstance(image, np.ndarray):
+            if image.dtype != np.uint8:
+                raise ValueError(f"a frame must be uint8, not {image.dtype}")
+            image = Image.fromarray(image[..., 0] if image.shape[2:] == (1,) else image)
+        if isinstance(image, Image.Image):
+            shown = as_shown(image)
+        else:
+            with open_image(image) as opened:
+                shown = as_shown(opened)
+        return prepare(shown, self.height, self.width, self.channels, self.metadata["fit"])
+
+    def feed(self, frames: Any) -> dict[str, Any]:
+        """Prepared frames as the session's input, repeated to fill a fixed batch."""
+        if self.batch:
+            frames = np.resize(frames, (self.batch, *frames.shape[1:]))
+        if self.planar:
+            frames = frames.transpose(0, 3, 1, 2).astype(np.float32)
+        return {"image": np.ascontiguousarray(frames)}
+
+    def run(self, frames: Any, output: str = "probabilities") -> Any:
+        """`logits` or `probabilities` for any number of prepared frames."""
+        step = self.batch or len(frames)
+        parts = [self.session.run([output], self.feed(frames[i : i + step]))[0] for i in range(0, len(frames), step)]
+        return np.concatenate(parts)[: len(frames)]
+
+    def classify(self, image: Any) -> tuple[str, float]:
+        probabilities = self.run(self.prepare(image)[None])[0]
+        return self.labels[int(probabilities.argmax())], float(probabilities.max())
+
+    def synthetic_frames(self, count: int = 4) -> Any:
+        """Integer ramps, the same on every machine."""
+        n, y, x, c = np.ogrid[1 : count + 1, : self.height, : self.width, : self.channels]
+        return (np.abs((n * x + (5 - n) * y + 70 * n * c) % 510 - 255)).astype(np.uint8)
+
+    def latency(self, seconds: float = 2.0) -> dict[str, float]:
+        feed = self.feed(self.synthetic_frames(1))
+        return time_calls(lambda: self.session.run(None, feed), seconds)
+
+
+def time_calls(call: Callable[[], object], seconds: float = 2.0) -> dict[str, float]:
+    """Milliseconds for one call: the median and 95th percentile of the quietest of five rounds."""
+    rounds = []
+    for _ in range(6):
+        times: list[float] = []
+        end = time.perf_counter() + seconds / 6
+        while len(times) < 3 or (time.perf_counter() < end and len(times) < 300):
+            start = time.perf_counter()
+            call()
+            times.append(1000 * (time.perf_counter() - start))
+        rounds.append(np.percentile(times, [50, 95]).tolist())
+    p50, p95 = min(rounds[1:])  # the first round is the warm-up
+    return {"p50": p50, "p95": p95}
+
+
+def hardware() -> str:
+    """The board or processor's name."""
+    board, cpu = Path("/proc/device-tree/model"), Path("/proc/cpuinfo")
+    if board.exists():
+        names = [board.read_text().strip("\0\n")]
+    elif cpu.exists():
+        names = [line.split(":")[1].strip() for line in cpu.read_text().splitlines() if line.startswith("model name")]
+    else:
+        names = [platform.processor()]
+    return " ".join([*names[:1], f"({platform.system()} {platform.machine()})"])
+
+
+def benchmark(models: list[Path], seconds: float = 2.0) -> dict[str, Any]:
+    """Times each model on one thread. Figures are filed by architecture, so they outlive retraining."""
+    import onnxruntime
+
+    timings = {}
+    for path in models:
+        model = Classifier(path, threads=1)
+        timings[model.metadata["architecture"]] = model.latency(seconds)
+    return {"hardware": hardware(), "onnxruntime": onnxruntime.__version__, "latency_ms": timings}
+
+
+def check(folder: Path = HERE) -> list[str]:
+    """What is wrong with the models in a bundle on this machine; empty if nothing is."""
+    problems = []
+    for name, reference in json.loads((folder / "reference.json").read_bytes()).items():
+        path = folder / name
+        if not path.exists() and name != "student.onnx":
+            continue
+        if hashlib.sha256(path.read_bytes()).hexdigest() != reference["sha256"]:
+            problems.append(f"{name} is not the file that was exported: copy it again")
+            continue
+        model = Classifier(path)
+        expected = np.array(reference["logits"])
+        error = np.abs(model.run(model.synthetic_frames(), "logits") - expected).max()
+        if not error <= reference["tolerance"]:
+            problems.append(f"{name}: logits are off by {error:.3g}, and {reference['tolerance']:.3g} is allowed")
+    return problems
+
+
+def find_images(paths: list[Path]) -> list[Path]:
+    found = []
+    for path in paths:
+        inside = sorted(path.rglob("*")) if path.is_dir() else []
+        visible = [file for file in inside if not any(part[0] == "." for part in file.relative_to(path).parts)]
+        found += [file for file in visible if file.suffix.lower() in SUFFIXES and file.is_file()] or [path]
+    return found
+
+
+def print_predictions(model: Classifier, paths: list[Path]) -> int:
+    """Prints a line an image, and returns how many could not be read."""
+    failures = 0
+    for path in find_images(paths):
+        name = os.fsencode(path).decode(errors="replace").translate({9: "\\t", 10: "\\n"})
+        try:
+            label, probability = model.classify(path)
+        except Exception as error:  # Pillow's decoders raise many kinds
+            print(f"{name}: {'no images in this folder' if path.is_dir() else error}", file=sys.stderr)
+            failures += 1
+        else:
+            print(f"{name}\t{label}\t{probability:.4f}")
+    return failures
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("images", nargs="*", type=Path)
+    parser.add_argument("--model", type=Path, default=HERE / "student.onnx")
+    parser.add_argument("--check", action="store_true")
+    parser.add_argument("--benchmark", type=Path, metavar="FILE.json")
+    arguments = parser.parse_args()
+    if arguments.check:
+        problems = check()
+        print("\n".join(problems) or "ok")
+        return int(bool(problems))
+    if arguments.benchmark:
+        if arguments.benchmark.exists() and b'"latency_ms"' not in arguments.benchmark.read_bytes():
+            parser.error(f"{arguments.benchmark} exists and is not a benchmark: choose another name")
+        text = json.dumps(benchmark(sorted(HERE.glob("*.onnx"))), indent=1)
+        arguments.benchmark.write_text(text)
+        print(text)
+        return 0
+    if not arguments.images:
+        parser.error("give an image or a folder")
+    return int(print_predictions(Classifier(arguments.model), arguments.images) > 0)
+
+
+if __name__ == "__main__":
+    try:
+        sys.exit(main())
+    except OSError as failure:
+        sys.exit(str(failure))

@@ -1,0 +1,138 @@
+"""Writes a network as one self-contained ONNX file, and checks the file itself."""
+
+import io
+import json
+import warnings
+from dataclasses import dataclass
+
+import numpy as np
+import onnx
+import torch
+from torch import Tensor, nn
+
+from kdpipe.device.predict import Classifier
+from kdpipe.errors import KdpipeError
+from kdpipe.job import Array
+from kdpipe.models.network import Network
+from kdpipe.specs.catalog import architecture
+
+_NEWEST_IR = 9  # of ONNX Runtime 1.15
+
+
+class ExportError(KdpipeError):
+    pass
+
+
+@dataclass(frozen=True)
+class Interface:
+    """What a delivered file shows to its caller."""
+
+    labels: list[str]
+    channels: int
+    fit: str
+    opset: int
+    input: str
+    batch: int | None
+
+
+class _Delivered(nn.Module):
+    def __init__(self, network: Network, planar: bool, temperature: float) -> None:
+        super().__init__()
+        self.network, self.planar, self.temperature = network, planar, temperature
+
+    def forward(self, image: Tensor) -> tuple[Tensor, Tensor]:
+        logits = self.network(image if self.planar else image.permute(0, 3, 1, 2).float())
+        return logits, (logits / self.temperature).softmax(1)
+
+
+def trace(module: nn.Module, example: Tensor, outputs: list[str], opset: int = 17, any_batch: bool = True) -> bytes:
+    # The TorchScript exporter is many times faster than the default one, and honours old opsets.
+    content = io.BytesIO()
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            torch.onnx.export(
+                module.eval(),
+                (example,),
+                content,  # type: ignore[arg-type]
+                input_names=["image"],
+                output_names=outputs,
+                opset_version=opset,
+                dynamic_axes={name: {0: "batch"} for name in ["image", *outputs]} if any_batch else None,
+                dynamo=False,
+            )
+    except (RuntimeError, TypeError, ValueError) as error:
+        raise ExportError(
+            f"it cannot be exported at opset {opset}: {str(error).strip().splitlines()[0][:300]}"
+        ) from error
+    return content.getvalue()
+
+
+def export(network: Network, interface: Interface, temperature: float = 1.0) -> bytes:
+    planar = interface.input == "float_nchw"
+    example = torch.zeros(interface.batch or 2, *network.size, interface.channels, dtype=torch.uint8)
+    example = example.permute(0, 3, 1, 2).float() if planar else example
+    delivered = _Delivered(network, planar, temperature)
+    model = onnx.load_from_string(
+        trace(delivered, example, ["logits", "probabilities"], interface.opset, not interface.batch)
+    )
+    for output in model.graph.output:  # shape inference can lose the number of classes
+        output.type.tensor_type.shape.dim[1].dim_value = len(interface.labels)
+    metadata = {
+        "labels": json.dumps(interface.labels),
+        "fit": interface.fit,
+        "architecture": architecture(network.blueprint.model, network.blueprint.size, "float"),
+    }
+    onnx.helper.set_model_props(model, metadata)
+    return finish(model, interface.opset)
+
+
+def converted(model: onnx.ModelProto, original: bytes, precision: str) -> bytes:
+    """Finishes a model made from `original`, with its metadata and nothing that the converter added."""
+    source = onnx.load_from_string(original)
+    metadata = {entry.key: entry.value for entry in source.metadata_props}
+    metadata["architecture"] = f"{metadata['architecture'].rpartition(' ')[0]} {precision}"
+    onnx.helper.set_model_props(model, metadata)
+    model.ir_version = source.ir_version
+    return finish(model, source.opset_import[0].version)
+
+
+def to_fp16(content: bytes) -> bytes:
+    from onnxruntime.transformers.onnx_model import OnnxModel
+
+    model = OnnxModel(onnx.load_from_string(content))
+    with warnings.catch_warnings(action="ignore"):
+        model.convert_float_to_float16(use_symbolic_shape_infer=False, keep_io_types=True)
+    model.topological_sort(is_deterministic=True)
+    return converted(model.model, content, "fp16")
+
+
+def finish(model: onnx.ModelProto, opset: int) -> bytes:
+    """Strips what old runtimes refuse or what names local paths, and checks what is left."""
+    standard = [entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx")]
+    if vendor := sorted({f"{node.domain}.{node.op_type}" for node in model.graph.node if node.domain}):
+        raise ExportError(f"it needs operators outside the standard: {', '.join(vendor)}")
+    if set(standard) != {opset} or model.ir_version > _NEWEST_IR:
+        raise ExportError(f"the exporter wrote opset {standard} and IR {model.ir_version}, not opset {opset}")
+    del model.opset_import[:], model.graph.value_info[:]
+    model.opset_import.append(onnx.helper.make_opsetid("", opset))
+    for node in model.graph.node:
+        node.ClearField("doc_string")
+    onnx.checker.check_model(model)
+    return bytes(model.SerializeToString())
+
+
+def check_parity(content: bytes, network: Network, frames: Array) -> float:
+    """The largest difference from PyTorch's logits, with the frames given alone and all at once."""
+    with torch.no_grad():
+        expected = network.eval()(torch.from_numpy(frames).permute(0, 3, 1, 2).float()).numpy()
+    try:
+        model = Classifier(content)
+        alone = np.concatenate([model.run(frame[None], "logits") for frame in frames])
+        gap = max(float(np.abs(logits - expected).max()) for logits in (alone, model.run(frames, "logits")))
+    except MemoryError:
+        raise
+    except Exception as error:  # onnxruntime's errors share no base class
+        raise ExportError(f"ONNX Runtime cannot run it at every batch size: {str(error)[:300]}") from error
+    if not gap <= 1e-3 * max(1.0, float(np.abs(expected).max())):
+        raise ExportError(f"its logits differ from PyTorch's by up to {gap:.3g}; does its code branch on values?")
+    return gap

@@ -1,0 +1,111 @@
+"""What a stage's code is given: its settings, its inputs, a place to write, and ways to resume."""
+
+import os
+import threading
+import time
+import zlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from kdpipe.errors import KdpipeError
+from kdpipe.files import Json, file_digest, read_json, require_space, write_json
+
+Array = NDArray[Any]
+
+
+@dataclass
+class Job:
+    out: Path
+    """Everything left here is published."""
+    scratch: Path
+    """Kept between attempts, and dropped on success."""
+    settings: Json = field(default_factory=dict)
+    inputs: dict[str, Path] = field(default_factory=dict)
+    files: dict[str, str] = field(default_factory=dict)
+    """The user's files, by the digest under which the settings name them."""
+    context: Json = field(default_factory=dict)
+    """What the stage needs and its key leaves out, such as where the images are."""
+    progress: Callable[[str, int, int], None] = lambda label, done, total: None
+    stopping: threading.Event = field(default_factory=threading.Event)
+    _saved_at: float = field(default_factory=time.monotonic)
+
+    def facts(self, name: str) -> Json:
+        return read_json(self.inputs[name] / "facts.json")
+
+    def file(self, digest: str) -> Path:
+        path = Path(self.files[digest])
+        if file_digest(path) != digest:
+            raise KdpipeError(f"{path} changed during the run.")
+        return path
+
+    def save_if_due(self, save: Callable[[], None], now: bool = False) -> None:
+        """Calls `save` every few seconds, and once more before an interrupt ends the stage."""
+        interval = float(os.environ.get("KDPIPE_CHECKPOINT_SECONDS", 12))
+        stopping = self.stopping.is_set()
+        if now or stopping or time.monotonic() - self._saved_at >= interval:
+            save()
+            self._saved_at = time.monotonic()
+        if stopping:
+            raise KeyboardInterrupt
+
+    def once(self, name: str, compute: Callable[[], Json]) -> Json:
+        """A step's result, computed by the first attempt that gets this far."""
+        path = self.scratch / f"{name}.json"
+        if not read_json(path):
+            write_json(path, compute())
+        return read_json(path)
+
+    def rows(
+        self,
+        path: Path,
+        shape: Sequence[int],
+        dtype: DTypeLike,
+        compute: Callable[[int, int], Array],
+        *,
+        label: str,
+        chunk: int = 64,
+    ) -> Array:
+        """Fills an .npy file with `compute(start, stop)`, going on from where an earlier attempt stopped."""
+        total, dtype = shape[0], np.dtype(dtype)
+        marker = self.scratch / f"{path.name}.progress"
+        state = _verified(path, read_json(marker))
+        require_space(path.parent, int(np.prod(shape)) * dtype.itemsize - state.get("bytes", 0))
+        # Plain writes, not a writable map: on a full disk a map raises SIGBUS.
+        with path.open("r+b" if state else "w+b") as file:
+            if not state:
+                header = {"descr": np.lib.format.dtype_to_descr(dtype), "fortran_order": False, "shape": tuple(shape)}
+                np.lib.format.write_array_header_1_0(file, header)
+                file.seek(0)
+                state = {"rows": 0, "crc": zlib.crc32(file.read()), "bytes": file.tell()}
+            file.truncate(file.seek(state["bytes"]))
+
+            def save() -> None:
+                file.flush()
+                os.fsync(file.fileno())
+                write_json(marker, state)
+
+            for start in range(state["rows"], total, chunk):
+                stop = min(start + chunk, total)
+                block = np.asarray(compute(start, stop), dtype).tobytes()
+                file.write(block)
+                state = {"rows": stop, "crc": zlib.crc32(block, state["crc"]), "bytes": file.tell()}
+                self.progress(label, stop, total)
+                self.save_if_due(save, now=stop == total)
+        filled: Array = np.load(path, mmap_mode="r")
+        return filled
+
+
+def _verified(path: Path, state: Json) -> Json:
+    """`state` if the file really begins with the bytes that it describes."""
+    if state.keys() != {"rows", "crc", "bytes"} or not path.exists():
+        return {}
+    crc = 0
+    with path.open("rb") as file:
+        while block := file.read(min(1 << 22, state["bytes"] - file.tell())):
+            crc = zlib.crc32(block, crc)
+    return state if crc == state["crc"] else {}

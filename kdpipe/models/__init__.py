@@ -1,0 +1,1 @@
+"""Builds networks from their names, loads weights and taps layers."""

@@ -1,0 +1,161 @@
+"""Taps a model's inner layers by module path, and pairs a teacher's with a student's."""
+
+import contextlib
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from math import isqrt
+
+import torch
+from torch import Tensor
+
+from kdpipe.errors import InputError, bullets, did_you_mean
+from kdpipe.models.network import Network
+
+
+@dataclass(frozen=True)
+class Layer:
+    name: str
+    shape: list[int]
+    """Channels, height and width."""
+    rectified: bool
+    """Whether its values are never negative."""
+
+
+class _DeepEnoughError(Exception):
+    pass
+
+
+def as_map(output: Tensor) -> Tensor:
+    """Any layer's output as [batch, channels, height, width]. A transformer's class tokens are dropped."""
+    if output.ndim == 3:
+        side = isqrt(output.shape[1])
+        return output[:, -side * side :].transpose(1, 2).unflatten(2, (side, side))
+    if output.ndim == 4 and output.shape[1] == output.shape[2] != output.shape[3]:
+        return output.permute(0, 3, 1, 2)
+    return output[..., None, None] if output.ndim == 2 else output
+
+
+@contextlib.contextmanager
+def _watching(network: Network, names: Sequence[str], see: Callable[[str, Tensor], None]) -> Iterator[None]:
+    def hook(name: str, module: object, inputs: object, output: object) -> None:
+        if isinstance(output, Tensor) and 2 <= output.ndim <= 4:
+            see(name, as_map(output))
+
+    hooks = [network.body.get_submodule(name).register_forward_hook(partial(hook, name)) for name in names]
+    try:
+        yield
+    finally:
+        for handle in hooks:
+            handle.remove()
+
+
+def tap(network: Network, images: Tensor, names: Sequence[str]) -> list[Tensor]:
+    """The named layers' outputs. Nothing above the deepest of them is run."""
+    maps: dict[str, Tensor] = {}
+
+    def see(name: str, output: Tensor) -> None:
+        maps[name] = output.clone()  # an in-place activation may follow
+        if len(maps) == len(set(names)):
+            raise _DeepEnoughError
+
+    with _watching(network, list(dict.fromkeys(names)), see), contextlib.suppress(_DeepEnoughError):
+        network(images)
+    return [maps[name].float() for name in names]
+
+
+def trace(network: Network) -> list[Layer]:
+    """Every module that runs exactly once, in the order in which they finish."""
+    layers: list[Layer] = []
+
+    def see(name: str, output: Tensor) -> None:
+        if len(output) == 2:
+            layers.append(Layer(name, list(output.shape[1:]), bool(output.min() >= 0)))
+
+    with _watching(network, [name for name, _ in network.body.named_modules() if name], see), torch.no_grad():
+        network.eval()(network.example(2))
+    runs = Counter(layer.name for layer in layers)
+    return [layer for layer in layers if runs[layer.name] == 1]
+
+
+def stage_ends(layers: list[Layer]) -> list[Layer]:
+    """The stem's output, then the last map of each resolution; for a model of one resolution, evenly spaced blocks."""
+    maps = [layer for layer in layers if layer.shape[1] * layer.shape[2] > 1] or layers[:-1]
+    # Where no module spans a whole resolution, a block's inner layers would pass for its end.
+    outer = [layer for layer in maps if not _inside_another_resolution(layer, maps)] or maps
+    ends = list({tuple(layer.shape[1:]): layer for layer in outer}.values())
+    if len(ends) < 2:
+        blocks = [layer for layer in maps if layer.name.count(".") <= 1]
+        return list({(b := blocks[(len(blocks) - 1) * i // 3]).name: b for i in range(4)}.values()) if blocks else maps
+    first = [layer for layer in outer if layer.shape[1:] == ends[0].shape[1:]]
+    stem = next((a for a, b in zip(first, first[1:], strict=False) if "." in b.name and "." not in a.name), None)
+    return [stem, *ends] if stem and len(ends) <= 3 and stem != ends[0] else ends
+
+
+def _inside_another_resolution(layer: Layer, maps: list[Layer]) -> bool:
+    return any(layer.name.startswith(f"{other.name}.") and other.shape[1:] != layer.shape[1:] for other in maps)
+
+
+def freeze_until(network: Network, last_frozen: Layer) -> None:
+    """Freezes a layer and everything that runs before it."""
+    layers = trace(network)
+    names = [layer.name for layer in layers]
+    for name in names[: names.index(last_frozen.name) + 1]:
+        network.body.get_submodule(name).requires_grad_(False)
+    for parameter in network.body.parameters(recurse=False):  # a transformer's tokens and positions
+        parameter.requires_grad_(False)
+
+
+def freeze_stem(network: Network) -> None:
+    """Pretrained edge and colour filters need no training, and their large maps cost a third of a step."""
+    ends = stage_ends(trace(network))
+    if early := [layer for layer in ends[:-2] if 4 * layer.shape[1] >= network.size[0] - 3]:
+        freeze_until(network, early[-1])
+
+
+def freeze_all_but_last_blocks(network: Network, count: int = 2) -> None:
+    layers = trace(network)
+    names = [layer.name for layer in layers]
+
+    def is_block(name: str) -> bool:
+        parent, _, own = name.rpartition(".")
+        module = network.body.get_submodule(name)
+        kinds = [type(child) for child in network.body.get_submodule(parent).children()]
+        return own.isdigit() and any(module.children()) and kinds.count(type(module)) > 1
+
+    blocks = [name for name in names if is_block(name)]
+    innermost = [name for name in blocks if not any(other.startswith(f"{name}.") for other in blocks)]
+    if len(innermost) <= count:
+        raise InputError('finetune.layers: this teacher is not made of repeated blocks. Use "head" or "all".')
+    freeze_until(network, layers[names.index(innermost[-count - 1])])
+
+
+def pair(
+    teacher: Network, student: Network, method: str, teacher_names: list[str] | None, student_names: list[str] | None
+) -> list[tuple[Layer, Layer]]:
+    """Hints take the middle stage of each network; FSP takes its last few stages."""
+    traces = {"teacher": trace(teacher), "student": trace(student)}
+    asked = {"teacher": teacher_names, "student": student_names}
+    problems = [
+        bullets(
+            f'init.{role}_layers: the {role} has no layer "{name}" that runs once.'
+            f"{did_you_mean(name, (layer.name for layer in layers))} Its layers are:",
+            (f"{layer.name}  {' x '.join(map(str, layer.shape))}" for layer in layers),
+        )
+        for role, layers in traces.items()
+        for name in [name for name in asked[role] or [] if name not in {layer.name for layer in layers}][:1]
+    ]
+    if problems:
+        raise InputError("\n".join(problems))
+    ends = {role: stage_ends(layers) for role, layers in traces.items()}
+    count = len(teacher_names or student_names or []) or (1 if method == "hint" else min(4, *map(len, ends.values())))
+    chosen = []
+    for role, layers in traces.items():
+        usable = ends[role][:-1] if method == "hint" and len(ends[role]) > count else ends[role]
+        by_name = {layer.name: layer for layer in layers}
+        chosen.append([by_name[name] for name in asked[role] or []] or usable[-count:])
+    least = 1 if method == "hint" else 2
+    if len(chosen[0]) != len(chosen[1]) or len(chosen[0]) < least:
+        raise InputError(f"init: {method} needs teacher_layers and student_layers of one length, at least {least}.")
+    return list(zip(*chosen, strict=True))

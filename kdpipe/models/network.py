@@ -1,0 +1,89 @@
+"""A model together with its own input size and normalisation."""
+
+import copy
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    """All that is needed to build a network again. A user's file is named by its digest."""
+
+    model: str
+    classes: int
+    channels: int
+    size: list[int]
+    mean: list[float]
+    std: list[float]
+    imports: str = ""
+    """A digest of the local modules that a user's model file imports."""
+    channels_last: bool = True
+    """False for code that calls `view` on a feature map, which that faster layout breaks."""
+
+
+class Network(nn.Module):
+    """Takes grey or colour images as floats from 0 to 255, and returns logits."""
+
+    scale: Tensor
+    shift: Tensor
+    luma: Tensor
+
+    def __init__(self, body: nn.Module, blueprint: Blueprint) -> None:
+        super().__init__()
+        self.body, self.blueprint = body, blueprint
+        self.size = (blueprint.size[0], blueprint.size[1])
+        mean, std = (torch.tensor(values, dtype=torch.float32) for values in (blueprint.mean, blueprint.std))
+        if blueprint.channels == 1:
+            mean, std = mean.mean(), std.mean()
+        shape = (1, blueprint.channels, 1, 1)
+        self.register_buffer("scale", (1 / (255 * std)).view(1, -1, 1, 1).expand(shape).clone(), persistent=False)
+        self.register_buffer("shift", (-mean / std).view(1, -1, 1, 1).expand(shape).clone(), persistent=False)
+        self.register_buffer("luma", torch.tensor([0.299, 0.587, 0.114]).view(1, 3, 1, 1), persistent=False)
+
+    def normalise(self, images: Tensor) -> Tensor:
+        if self.blueprint.channels == 1 and images.shape[1] == 3:
+            images = (images * self.luma).sum(1, keepdim=True)
+        images = images * self.scale + self.shift  # broadcasting turns grey into colour
+        return images if self.blueprint.channels_last else images.contiguous()
+
+    def use_channels_last(self) -> "Network":
+        for parameter in self.parameters():
+            if parameter.ndim == 4 and self.blueprint.channels_last:
+                parameter.data = parameter.data.to(memory_format=torch.channels_last)
+        return self
+
+    def forward(self, images: Tensor) -> Tensor:
+        logits: Tensor = self.body(self.normalise(images))
+        return logits
+
+    def example(self, count: int = 2) -> Tensor:
+        noise = torch.rand(count, self.blueprint.channels, *self.size, generator=torch.Generator().manual_seed(0))
+        return (255 * noise).to(self.scale.device)
+
+    def head_name(self) -> str | None:
+        """The linear layer whose output is the logits, if there is one."""
+        outputs: dict[str, Tensor] = {}
+        hooks = [
+            module.register_forward_hook(lambda _, __, output, name=name: outputs.__setitem__(name, output))  # type: ignore[misc]
+            for name, module in self.body.named_modules()
+            if isinstance(module, nn.Linear) and module.bias is not None
+        ]
+        with torch.no_grad():
+            logits = self.eval()(self.example(1))
+        for hook in hooks:
+            hook.remove()
+        return next((name for name, output in outputs.items() if output is logits and name), None)
+
+    def head(self) -> nn.Linear | None:
+        name = self.head_name()
+        head = self.body.get_submodule(name) if name else None
+        return head if isinstance(head, nn.Linear) else None
+
+    def trunk(self) -> "Network":
+        """A frozen copy that stops before the head."""
+        trunk = copy.deepcopy(self).eval().requires_grad_(False)
+        if name := self.head_name():
+            trunk.body.set_submodule(name, nn.Identity())
+        return trunk

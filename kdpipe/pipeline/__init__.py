@@ -1,0 +1,1 @@
+"""Turns a spec into a graph of keyed stages, and builds that graph in a store."""

@@ -1,0 +1,54 @@
+"""Finds and deletes what no run needs any more."""
+
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+
+from kdpipe.errors import KdpipeError
+from kdpipe.pipeline import records
+from kdpipe.pipeline.store import STAGE_ID, Store
+
+
+@dataclass(frozen=True)
+class Garbage:
+    path: Path
+    bytes: int
+
+
+def collect(store: Store, delete: bool, unfinished: bool) -> list[Garbage]:
+    """Keeps each name's latest run and latest delivered run and, unless `unfinished`, every run that can resume."""
+    if not (store.root / "stages").is_dir():
+        return []
+    if not delete:
+        return _find(store, unfinished)[0]
+    with store.lock("gc"):
+        if store.held("*-*") or store.held("run_*"):
+            raise KdpipeError("A run is using this store, so nothing was deleted. Try again when it has ended.")
+        garbage, outdated = _find(store, unfinished)
+        for item in garbage:
+            if item.path.parent.name == "stages":
+                store.discard(item.path.name)
+            else:
+                shutil.rmtree(item.path)
+            if not store.folder(item.path.name).exists():
+                store.log(item.path.name).unlink(missing_ok=True)
+        for path in outdated:
+            path.unlink()
+    return garbage
+
+
+def _find(store: Store, unfinished: bool) -> tuple[list[Garbage], list[Path]]:
+    runs = records.read_all(store)
+    resumable = [run for run in runs if run["status"] in ("running", "interrupted", "failed")]
+    ended = [run for run in runs if run not in resumable]
+    kept = [] if unfinished else resumable
+    for among in (ended, [run for run in ended if run["status"] == "ok" and "report" in run["stages"]]):
+        kept += {run["name"]: run for run in among}.values()
+    needed = {stage["id"] for run in kept for stage in run["stages"].values()}
+    garbage = [
+        Garbage(folder, sum(file.lstat().st_size for file in folder.rglob("*")))
+        for folder in sorted([*store.root.glob("stages/*"), *store.root.glob("partial/*")])
+        if STAGE_ID.fullmatch(folder.name) and folder.is_dir() and not folder.is_symlink()
+        if folder.name not in needed or (folder.parent.name == "partial" and store.has(folder.name))
+    ]
+    return garbage, [run["path"] for run in runs if run not in kept]

@@ -1,0 +1,67 @@
+"""The output folder. It holds copies, and a ledger of what kdpipe wrote, so that nothing else is ever replaced."""
+
+import contextlib
+import hashlib
+import itertools
+from pathlib import Path
+
+from filelock import FileLock
+
+from kdpipe.errors import InputError, some
+from kdpipe.files import TEMPORARY_SUFFIX, file_digest, read_json, write_atomically, write_json
+
+_LEDGER = ".kdpipe-written.json"
+_FOLDERS = ("bundle", "rejected", "candidates")
+_MODELS = ("student.onnx", "student.float.onnx", "student.int8.onnx")
+_BUNDLE = (*_MODELS, "predict.py", "labels.txt", "reference.json", "MODEL_CARD.md")
+_USUAL = ("report.html", "results.json", "predictions.csv", *(f"{f}/{n}" for f in _FOLDERS[:2] for n in _BUNDLE))
+
+
+class Outputs:
+    def __init__(self, root: Path) -> None:
+        self.root = root
+
+    def check(self, names: tuple[str, ...] = _USUAL) -> None:
+        """Refuses a folder in which someone else's files have the names that kdpipe writes."""
+        ledger = read_json(self.root / _LEDGER)
+        folders = [self.root, *self.root.parents, *(self.root / name for name in _FOLDERS)]
+        blocked = [path for path in folders if path.exists() and not path.is_dir()]
+        blocked += [self.root / name for name in names if name not in ledger and (self.root / name).exists()]
+        if blocked:
+            raise InputError(f"kdpipe did not write {some(map(str, blocked), 3)}. Move that away, or use --out.")
+
+    def write(self, files: dict[str, bytes], replacing: tuple[str, ...] = ()) -> list[str]:
+        """Writes `files`, and removes kdpipe's other files from the folders in `replacing`. Returns notes."""
+        self.root.mkdir(parents=True, exist_ok=True)
+        with FileLock(self.root / ".kdpipe.lock"):
+            self.check(tuple(files))
+            ledger = read_json(self.root / _LEDGER)
+            wanted = {name: hashlib.sha256(content).hexdigest() for name, content in files.items()}
+            stale = [n for n in ledger if n not in files and str(Path(n).parent) in replacing]
+            found = {name: file_digest(self.root / name) for name in [*files, *stale] if (self.root / name).is_file()}
+            changed = [name for name in files if found.get(name) != wanted[name]]
+            notes = [self._keep_edit(name) for name in found if found[name] not in (*ledger[name], wanted.get(name))]
+            # Both versions count as ours until the change is complete, and the disk must take every new file first.
+            write_json(self.root / _LEDGER, ledger | {n: [*ledger.get(n, []), wanted[n]] for n in changed})
+            staged = {name: (self.root / name).with_name(f".{Path(name).name}{TEMPORARY_SUFFIX}") for name in changed}
+            for name, temporary in staged.items():
+                temporary.parent.mkdir(exist_ok=True)
+                write_atomically(temporary, files[name])
+            for name, temporary in staged.items():
+                temporary.replace(self.root / name)
+            for name in stale:
+                (self.root / name).unlink(missing_ok=True)
+            for folder in (self.root, *(self.root / name for name in replacing)):
+                for leftover in folder.glob(f".*{TEMPORARY_SUFFIX}"):
+                    leftover.unlink()
+                with contextlib.suppress(OSError):
+                    folder.rmdir()  # if it is empty
+            kept = {name: digests for name, digests in ledger.items() if name not in stale}
+            write_json(self.root / _LEDGER, kept | {name: [digest] for name, digest in wanted.items()})
+        return notes
+
+    def _keep_edit(self, name: str) -> str:
+        path = self.root / name
+        kept = next(p for n in itertools.count(1) if not (p := path.with_name(f"{path.name}.edited-{n}")).exists())
+        path.rename(kept)
+        return f"{path} had been edited. That version is now {kept.name}."

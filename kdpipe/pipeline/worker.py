@@ -1,0 +1,115 @@
+"""The process that runs stages, so that the scheduling process never imports torch and survives any crash.
+
+It reads one JSON request a line, and answers with progress events and one final event.
+"""
+
+import ctypes
+import gc
+import importlib
+import json
+import os
+import queue
+import shutil
+import signal
+import sys
+import threading
+import time
+import traceback
+from pathlib import Path
+from typing import TextIO
+
+from kdpipe import __version__
+from kdpipe.errors import InputError, explain
+from kdpipe.files import Json, write_json
+from kdpipe.job import Job
+from kdpipe.pipeline.store import Store
+
+_GLIBC = ctypes.CDLL(None) if sys.platform == "linux" and hasattr(ctypes.CDLL(None), "malloc_trim") else None
+
+
+class Worker:
+    def __init__(self, answers: TextIO) -> None:
+        self.answers, self.stopping = answers, threading.Event()
+        self._last_label, self._last_time = "", 0.0
+
+    def send(self, event: Json) -> None:
+        print(json.dumps(event), file=self.answers, flush=True)
+
+    def progress(self, label: str, done: int, total: int) -> None:
+        if label != self._last_label or time.monotonic() - self._last_time > 0.2:
+            self._last_label, self._last_time = label, time.monotonic()
+            self.send({"event": "progress", "label": label, "done": done, "total": total})
+
+    def waiting(self) -> None:
+        if self.stopping.is_set():
+            raise KeyboardInterrupt
+        self.progress("waiting for another run", 0, 0)
+
+    def serve(self, request: Json) -> Json:
+        store, stage = Store(Path(request["store"])), request["id"]
+        with store.claim(stage, request["alone"], self.waiting):
+            if store.has(stage):
+                return {"event": "done", "state": "cached"}
+            with store.log(stage).open("a") as log:
+                for stream in (1, 2):
+                    os.dup2(log.fileno(), stream)
+            try:
+                return {"event": "done", "state": self.build(store, stage, request)}
+            except InputError:
+                shutil.rmtree(store.partial(stage), ignore_errors=True)  # there is nothing to resume
+                raise
+
+    def build(self, store: Store, stage: str, request: Json) -> str:
+        started, partial = time.monotonic(), store.partial(stage)
+        state = "resumed" if partial.exists() else "ran"
+        inputs = {role: store.folder(other) for role, other in request["needs"].items()}
+        settings = request["ingredients"]["settings"]
+        job = Job(partial / "out", partial / "scratch", settings, inputs, request["files"], request["context"])
+        job.progress, job.stopping = self.progress, self.stopping
+        for folder in (job.out, job.scratch):
+            folder.mkdir(parents=True, exist_ok=True)
+        print(f"{time.strftime('%F %T')} {stage}: {state}")
+        module, _, function = request["ingredients"]["task"].partition(":")
+        write_json(job.out / "facts.json", getattr(importlib.import_module(f"kdpipe.tasks.{module}"), function)(job))
+        store.publish(stage, request["ingredients"] | {"seconds": time.monotonic() - started, "kdpipe": __version__})
+        return state
+
+
+def _listen(requests: TextIO, pending: "queue.SimpleQueue[Json]", stopping: threading.Event) -> None:
+    try:
+        for line in requests:
+            if line == "stop\n":
+                stopping.set()
+            else:
+                pending.put(json.loads(line))
+    finally:
+        os._exit(0)  # the pipe closes when the parent ends, however it ends
+
+
+def main() -> None:
+    # The pipes move out of the way of anything that a model's code prints or reads.
+    requests, worker = os.fdopen(os.dup(0)), Worker(os.fdopen(os.dup(1), "w"))
+    for stream in (0, 1, 2):
+        os.dup2(os.open(os.devnull, os.O_RDWR), stream)
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda *_: worker.stopping.set())
+    if _GLIBC:  # keep freed memory: handing it back makes every training step fault it in again
+        _GLIBC.mallopt(-4, 0)  # M_MMAP_MAX
+        _GLIBC.mallopt(-1, 2**31 - 1)  # M_TRIM_THRESHOLD
+    pending: queue.SimpleQueue[Json] = queue.SimpleQueue()
+    threading.Thread(target=_listen, args=(requests, pending, worker.stopping), daemon=True).start()
+    while True:
+        request = pending.get()
+        try:
+            worker.send(worker.serve(request))
+        except BaseException as error:
+            message = (
+                "The stage's process was told to stop." if isinstance(error, KeyboardInterrupt) else explain(error)
+            )
+            try:
+                traceback.print_exc()
+            finally:  # the log may be on the disk that is full
+                worker.send({"event": "error", "message": message, "invalid": isinstance(error, InputError)})
+        if _GLIBC:
+            gc.collect(1)
+            _GLIBC.malloc_trim(0)

@@ -1,0 +1,1 @@
+"""Metrics, the verdict and the HTML page."""

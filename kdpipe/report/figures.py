@@ -1,0 +1,46 @@
+"""The report's pictures, as data URLs."""
+
+import base64
+import io
+
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+from PIL import Image
+
+from kdpipe.files import Json
+from kdpipe.job import Array
+
+_COLOURS = {"teacher": "#8a6fbf", "finetune": "#c27ba0", "init": "#d9952c", "baseline": "#888888", "distill": "#1769aa"}
+
+
+def _url(content: bytes, kind: str) -> str:
+    return f"data:image/{kind};base64,{base64.b64encode(content).decode()}"
+
+
+def photo(pixels: Array) -> str:
+    content = io.BytesIO()
+    Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels).save(content, "JPEG", quality=85)
+    return _url(content.getvalue(), "jpeg")
+
+
+def curves(histories: dict[str, list[Json]]) -> list[str]:
+    """Validation accuracy, and training loss."""
+    accuracy = {n: [(r["epoch"], 100 * r["val"]["top1"]) for r in h if "val" in r] for n, h in histories.items()}
+    loss = {name: [(r["epoch"], sum(r["losses"].values())) for r in history] for name, history in histories.items()}
+    return [_chart("Validation accuracy, %", accuracy, "linear"), _chart("Training loss", loss, "log")]
+
+
+def _chart(title: str, lines: dict[str, list[tuple[int, float]]], scale: str) -> str:
+    figure = Figure(figsize=(4.6, 3))
+    figure.subplots_adjust(left=0.15, bottom=0.15, right=0.97)
+    axes = figure.subplots()
+    for name, points in lines.items():
+        if points:
+            axes.plot(*zip(*points, strict=True), marker=".", label=name, color=_COLOURS.get(name))
+    axes.set(title=title, xlabel="epoch", yscale=scale)
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.legend(frameon=False)
+    content = io.BytesIO()
+    figure.savefig(content, format="png", dpi=150, metadata={"Software": None})
+    return _url(content.getvalue(), "png")

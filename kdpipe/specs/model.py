@@ -1,0 +1,392 @@
+"""The spec, as typed and frozen models. A setting left at None is chosen by the recipe."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationInfo,
+    WrapValidator,
+    field_validator,
+    model_validator,
+)
+
+from kdpipe import limits
+from kdpipe.errors import did_you_mean
+from kdpipe.specs.catalog import INIT_METHODS, METHODS, model_kind
+
+
+def locate(text: str, base: Path) -> Path:
+    """A path as people type it: relative to `base`, with `~`, or with Windows' backslashes."""
+    literal = base / os.path.expanduser(text)  # noqa: PTH111 - Path.expanduser raises for an unknown ~name
+    return literal if "\\" not in text or literal.exists() else locate(text.replace("\\", "/"), base)
+
+
+def _existing(text: str, info: ValidationInfo) -> str:
+    if not text.strip() or not text.replace("\u3000", " ").replace("\xa0", " ").isprintable():
+        raise ValueError(f"{text!r} is not a path. In JSON, write a backslash twice, or use forward slashes.")
+    path = locate(text, (info.context or {}).get("base", Path.cwd()))
+    if not os.path.exists(path):  # noqa: PTH110 - Path.exists raises for a name that is too long
+        siblings = [entry.name for entry in path.parent.iterdir()] if os.path.isdir(path.parent) else []  # noqa: PTH112
+        raise ValueError(f"{path} does not exist.{did_you_mean(path.name, siblings)}")
+    return str(path)
+
+
+def _existing_file(text: str, info: ValidationInfo) -> str:
+    path = _existing(text, info)
+    if not Path(path).is_file():
+        raise ValueError(f"{path} is not a file.")
+    return path
+
+
+def _model(name: str, info: ValidationInfo) -> str:
+    kind = model_kind(name)
+    if kind == "source":
+        file, _, factory = name.rpartition(":")
+        return f"{_existing_file(file, info)}:{factory}"
+    return _existing_file(name, info) if kind == "onnx" else name
+
+
+def _run_name(name: str) -> str:
+    unsafe = any(letter in '/\\:*?"<>|' or not letter.isprintable() for letter in name)
+    if unsafe or not name.strip(". ") or len(name.encode()) > 200:
+        raise ValueError("A name is one folder's name: at most 200 bytes, without / \\ : * ? \" < > or |.")
+    return name
+
+
+def _either(message: str) -> WrapValidator:
+    """One plain error for a union, in place of one for each of its members."""
+
+    def validate(value: Any, handler: Callable[[Any], Any]) -> Any:
+        try:
+            return handler(value)
+        except ValueError:
+            raise ValueError(message) from None
+
+    return WrapValidator(validate)
+
+
+def _listed(times: int) -> Callable[[Any], Any]:
+    return lambda value: value if isinstance(value, list | tuple) else [value] * times
+
+
+ExistingPath = Annotated[str, AfterValidator(_existing)]
+ExistingFile = Annotated[str, AfterValidator(_existing_file)]
+Count = Annotated[int, Field(ge=1, le=100_000)]
+Seed = Annotated[int, Field(ge=0, lt=2**32)]
+Share = Annotated[float, Field(ge=0, le=1)]
+Positive = Annotated[float, Field(gt=0)]
+Size = Annotated[
+    list[Annotated[int, Field(ge=8, le=limits.IMAGE_SIDE)]],
+    Field(min_length=2, max_length=2),
+    BeforeValidator(_listed(2), json_schema_input_type=int | list[int]),
+    _either(f"Give a whole number or [height, width], from 8 to {limits.IMAGE_SIDE}."),
+]
+_per_channel = BeforeValidator(_listed(1), json_schema_input_type=float | list[float])
+Column = Annotated[str | Count, _either("Give a column's name, or its number counting from 1.")]
+
+
+class Block(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, strict=True, allow_inf_nan=False, use_attribute_docstrings=True, defer_build=True
+    )
+
+
+class Augment(Block):
+    """Which changes leave a label true. Crops and flips that are left out are decided on validation images."""
+
+    crop: bool | None = None
+    """Random crops; for tiny images, shifts of a few pixels."""
+    flips: (
+        Annotated[
+            bool | Literal["horizontal", "vertical", "both"],
+            _either('Give true, false, "horizontal", "vertical" or "both".'),
+        ]
+        | None
+    ) = None
+    """Mirror images. true means horizontal."""
+    colour: bool = False
+    """Changes of brightness, contrast and saturation, by up to a fifth."""
+
+
+class Columns(Block):
+    """Which columns of a label list or Parquet file hold what, by name or by number from 1."""
+
+    path: Column | None = None
+    """The image."""
+    label: Column | None = None
+    """Its class."""
+    split: Column | None = None
+    """train, val or test."""
+    group: Column | None = None
+    """Images with the same value, such as one patient's, stay in one split."""
+
+
+class Data(Block):
+    """The labelled images."""
+
+    path: ExistingPath
+    """Class folders, a label list, Parquet files, IDX files, CIFAR batches or an .npz file."""
+    val: ExistingPath | None = None
+    """Validation images that lie elsewhere."""
+    test: ExistingPath | None = None
+    """Test images that lie elsewhere."""
+    unlabeled: ExistingPath | None = None
+    """A folder of extra images for the teacher to label."""
+    image_size: Size | None = None
+    """The student's input size."""
+    fit: Literal["stretch", "crop"] = "stretch"
+    """stretch shows the whole frame; crop covers the input and keeps the centre."""
+    augment: Annotated[
+        Augment,
+        BeforeValidator(
+            lambda value: {"crop": value, "flips": value} if isinstance(value, bool) else value,
+            json_schema_input_type=Augment | bool,
+        ),
+    ] = Augment()
+    """Which changes leave a label true; true or false sets crops and flips together."""
+    val_fraction: Annotated[float, Field(gt=0, le=0.45)] = 0.1
+    """The share of the training images cut for validation, if the data has no such split."""
+    test_fraction: Annotated[float, Field(gt=0, le=0.45)] = 0.1
+    """The share of the training images cut for testing, if the data has no such split."""
+    columns: Columns = Columns()
+    """Which columns of a label list hold what, where that is ambiguous."""
+    class_folders: Literal["top", "leaf"] | None = None
+    """Which level of nested folders names the class, where that is ambiguous."""
+    skip_unreadable: bool = False
+    """Leave out images that cannot be read, rather than stop."""
+
+
+class Training(Block):
+    epochs: Count | None = None
+    """Passes over the training images."""
+    batch_size: Annotated[int, Field(ge=2, le=100_000)] | None = None
+    """Images a step."""
+    optimizer: Literal["muon", "adamw", "sgd"] | None = None
+    """muon uses Muon for hidden weight matrices and AdamW for the rest."""
+    lr: Positive | None = None
+    """The peak learning rate, reached after a warm-up and then decayed linearly to zero."""
+    weight_decay: Annotated[float, Field(ge=0)] | None = None
+    """Weight decay, on matrices and kernels only."""
+
+
+class Teacher(Training):
+    """The large model. It has one origin: epochs, pretrained or weights."""
+
+    model: Annotated[str, AfterValidator(_model)] | None = None
+    """A built-in name, timm:NAME, torchvision:NAME, FILE.py:FUNCTION or FILE.onnx."""
+    pretrained: bool | None = None
+    """Download the model's published weights. The default for timm and torchvision models."""
+    weights: ExistingFile | None = None
+    """A state dict, saved by torch.save or as safetensors."""
+    data: ExistingPath | None = None
+    """Train the teacher on these images rather than on data.path."""
+    classes: Annotated[list[str], Field(min_length=2, max_length=100_000)] | None = None
+    """The names of the model's outputs, in order."""
+    mean: Annotated[list[float], Field(min_length=1, max_length=3), _per_channel] | None = None
+    """Subtracted from each channel, on a scale of 0 to 1."""
+    std: Annotated[list[Positive], Field(min_length=1, max_length=3), _per_channel] | None = None
+    """What each channel is then divided by."""
+    image_size: Size | None = None
+    """The teacher's own input size."""
+    seed: Seed = 0
+    """Seeds the teacher's training and fine-tuning, so that students of every seed share one teacher."""
+    check: bool = True
+    """Stop if the teacher scores near chance on validation images."""
+
+    @property
+    def origin(self) -> Literal["weights", "pretrained", "trained"]:
+        kind = model_kind(self.model) if self.model else "timm"
+        if self.weights or kind == "onnx":
+            return "weights"
+        published = kind in ("timm", "torchvision") and not self.epochs and not self.data
+        return "pretrained" if (published if self.pretrained is None else self.pretrained) else "trained"
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        kind = model_kind(self.model) if self.model else "timm"
+        origins = [name for name in ("epochs", "pretrained", "weights") if getattr(self, name)]
+        if len(origins) + (kind == "onnx") > 1:
+            raise ValueError("Give one origin: epochs, pretrained, weights or an ONNX file. To adapt it, use finetune.")
+        if self.pretrained and kind not in ("timm", "torchvision"):
+            raise ValueError("Only timm: and torchvision: models can be pretrained.")
+        if not self.model and self.origin != "pretrained":
+            raise ValueError("Name the teacher's model.")
+        unused = [name for name in (*Training.model_fields, "data") if getattr(self, name) is not None]
+        if self.origin != "trained" and unused:
+            raise ValueError(f"{', '.join(unused)}: only for a teacher that is trained here. Use finetune to adapt it.")
+        if self.origin == "trained" and self.classes:
+            raise ValueError("classes: a teacher that is trained here takes its classes from its data.")
+        if (self.mean is None) != (self.std is None) or 2 in (len(self.mean or []), len(self.std or [])):
+            raise ValueError("Give mean and std together, each with one or three values.")
+        if self.classes and len(set(self.classes)) < len(self.classes):
+            raise ValueError("classes holds a name twice.")
+        return self
+
+
+class Finetune(Training):
+    """Adapts the teacher to the data's classes."""
+
+    layers: Literal["head", "last", "all"] | None = None
+    """head fits a new last layer in closed form; last also trains the last blocks; all trains everything."""
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.layers == "head" and any(getattr(self, name) is not None for name in Training.model_fields):
+            raise ValueError('A head is fitted in closed form, without epochs or rates. Use layers "last" or "all".')
+        return self
+
+
+class Student(Block):
+    """The small model that is delivered."""
+
+    model: Annotated[str, AfterValidator(lambda name, info: name if name == "auto" else _model(name, info))] | None = (
+        None
+    )
+    """A built-in name, timm:NAME, torchvision:NAME, FILE.py:FUNCTION, or auto to fit the gates."""
+    pretrained: bool | None = None
+    """Start from published weights. The default for timm and torchvision models."""
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        kind = model_kind(self.model) if self.model not in (None, "auto") and self.model else "timm"
+        if kind == "onnx":
+            raise ValueError("An ONNX file can be a teacher, but not a student.")
+        if self.pretrained and kind not in ("timm", "torchvision"):
+            raise ValueError("Only timm: and torchvision: models can be pretrained.")
+        return self
+
+
+def _method(known: dict[str, Any]) -> Any:
+    def validate(name: str) -> str:
+        if name not in known:
+            raise ValueError(f'Unknown method "{name}".{did_you_mean(name, known)} Choose from {", ".join(known)}.')
+        return name
+
+    return AfterValidator(validate)
+
+
+Layers = Annotated[list[str], Field(min_length=1), BeforeValidator(_listed(1), json_schema_input_type=str | list[str])]
+
+
+class Init(Training):
+    """Stage one: the student learns the teacher's inner features before distilling."""
+
+    method: Annotated[str, _method(INIT_METHODS), Field(examples=list(INIT_METHODS))] = "hint"
+    """hint (FitNets) or fsp."""
+    teacher_layers: Layers | None = None
+    """Module paths in the teacher, shallow to deep. FSP makes a matrix of each neighbouring pair."""
+    student_layers: Layers | None = None
+    """As many module paths in the student."""
+
+
+class Distill(Training):
+    """How the student is trained."""
+
+    method: Annotated[str, _method(METHODS), Field(examples=list(METHODS))] = "kd"
+    """kd learns from soft targets; labels uses no teacher."""
+    temperature: Positive | None = None
+    """Softens both networks' outputs."""
+    alpha: Share | None = None
+    """The weight of the soft targets; the labels get the rest."""
+    features: Annotated[float, Field(ge=0)] | None = None
+    """The weight of matching the features that the teacher's head reads. On for pretrained teachers."""
+    labels_overrule: bool | None = None
+    """Learn from the label alone wherever the teacher contradicts it. On for pretrained teachers."""
+    views: (
+        Annotated[
+            Annotated[int, Field(ge=1, le=256)] | Literal["live"], _either('Give a number from 1 to 256, or "live".')
+        ]
+        | None
+    ) = None
+    """How many views of each image the teacher's outputs are stored for; live runs it at every step."""
+
+
+class Export(Block):
+    """The delivered file."""
+
+    int8: Annotated[bool | Literal["auto"], _either('Give true, false or "auto".')] = "auto"
+    """auto delivers int8 when it is accurate enough, and faster or needed for the size gate."""
+    max_int8_loss: Share = 0.01
+    """The validation accuracy that int8 may lose: 0.01 is one point."""
+    fp16: bool = False
+    """Deliver half-precision weights and arithmetic, for accelerators that want them."""
+    opset: Annotated[int, Field(ge=13, le=20)] = 17
+    """The ONNX operator set. Up to 19 loads on ONNX Runtime 1.15."""
+    input: Literal["uint8_nhwc", "float_nchw"] = "uint8_nhwc"
+    """The input's type and layout. Values run from 0 to 255 in both."""
+    batch: Annotated[int, Field(ge=1, le=1024)] | None = None
+    """A fixed batch size, in place of any."""
+    device_timings: ExistingFile | None = None
+    """The file written by `predict.py --benchmark` on the device. Its figures replace this machine's."""
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.fp16 and self.int8 is True:
+            raise ValueError("Choose fp16 or int8, not both.")
+        return self
+
+
+class Gates(Block):
+    """What the delivered file must achieve. A miss gives exit status 3."""
+
+    min_accuracy: Share | None = None
+    """Top-1 accuracy on the test split, from 0 to 1."""
+    min_recall: (
+        Annotated[Share | dict[str, Share], _either("Give a number from 0 to 1, or such numbers by class name.")] | None
+    ) = None
+    """Recall on the test split, of every class or by class name."""
+    max_latency_ms: Positive | None = None
+    """The median for one image on one thread."""
+    max_size_mb: Positive | None = None
+    """The file's size, in millions of bytes."""
+
+
+class Spec(Block):
+    """A kdpipe run. Paths are relative to the spec file."""
+
+    schema_file: str | None = Field(None, alias="$schema")
+    """For editors; kdpipe ignores it."""
+    name: Annotated[str, AfterValidator(_run_name)] = "run"
+    """Names the output folder. Defaults to the spec file's stem."""
+    seed: Seed = 0
+    """Seeds the student and the baseline. Splits and the teacher do not move with it."""
+    effort: Literal["fast", "default", "best"] = "default"
+    """How much time the defaults spend."""
+    data: Data
+    teacher: Teacher = Teacher()
+    finetune: Finetune | Literal[False] | None = None
+    """Runs by default when the teacher's classes are not the data's; false forbids it."""
+    student: Student = Student()
+    init: Init | None = None
+    """Stage one. The default recipe has none."""
+    distill: Distill = Distill()
+    baseline: bool = True
+    """Also train the same student on labels alone."""
+    export: Export = Export()
+    gates: Gates = Gates()
+    sweep: dict[str, Annotated[list[Any], Field(min_length=1)]] | None = None
+    """Lists of values by dotted path. Every combination is run."""
+
+    @field_validator("finetune", mode="plain", json_schema_input_type=Finetune | bool | None)
+    @classmethod
+    def _finetune(cls, value: Any) -> Finetune | Literal[False]:
+        return False if value is False or value is None else Finetune.model_validate({} if value is True else value)
+
+    @property
+    def needs_teacher(self) -> bool:
+        return METHODS[self.distill.method].needs_teacher or self.init is not None
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.student.model == "auto" and not (self.gates.max_latency_ms or self.gates.max_size_mb):
+            raise ValueError('student.model "auto" needs gates.max_latency_ms or gates.max_size_mb.')
+        if self.teacher.model and model_kind(self.teacher.model) == "onnx" and (self.init or self.finetune):
+            raise ValueError("An ONNX teacher gives outputs only, so init and finetune cannot use it.")
+        return self

@@ -1,0 +1,118 @@
+"""Stages that choose the delivered file, bundle it and report on it."""
+
+import numpy as np
+from scipy.special import softmax
+
+from kdpipe.data import notes
+from kdpipe.data.decode import read_items
+from kdpipe.data.images import Images
+from kdpipe.export.bundle import write_bundle
+from kdpipe.files import Json
+from kdpipe.job import Job
+from kdpipe.report import metrics, page, verdict
+from kdpipe.report.table import predictions_csv
+
+
+def _files(job: Job) -> dict[str, tuple[str, Json]]:
+    """Each precision's stage and facts."""
+    stages = [name for name in ("export", "quantize") if name in job.inputs]
+    return {precision: (name, about) for name in stages for precision, about in job.facts(name)["files"].items()}
+
+
+def bundle(job: Job) -> Json:
+    settings, files, here = job.settings, _files(job), job.facts("latency")
+    timed = settings["device"] or here
+    measured = {
+        p: about | {"latency": timed["latency_ms"].get(about["architecture"])} for p, (_, about) in files.items()
+    }
+    int8 = job.facts("quantize") if "quantize" in job.inputs else None
+    chosen, why = verdict.choose(measured, int8, settings["int8"], settings["gates"])
+    offered = {"student.onnx": chosen} | {
+        f"student.{precision}.onnx": precision
+        for precision in files
+        if precision != chosen and (precision == "float" or (precision == "int8" and int8 and int8["accurate"]))
+    }
+    contents = {name: (job.inputs[files[p][0]] / f"{p}.onnx").read_bytes() for name, p in offered.items()}
+    data = job.facts("data")
+    facts = {
+        "precision": chosen,
+        "why": why,
+        "files": measured,
+        "offered": offered,
+        "checksums": write_bundle(job.out, contents),
+        "hardware": timed["hardware"],
+        "on_device": bool(settings["device"]),
+        "gates": verdict.gates(measured[chosen], settings["gates"], data["classes"]),
+        "confidence": _confidence(job, files[chosen][0], chosen, data),
+    }
+    card = page.model_card(facts | {"data": data, "about": settings["about"], "interface": settings["interface"]})
+    (job.out / "MODEL_CARD.md").write_bytes(card.encode())
+    return facts
+
+
+def _confidence(job: Job, stage: str, precision: str, data: Json) -> Json:
+    temperature = job.facts("export")["temperature"]
+    logits = {split: np.load(job.inputs[stage] / f"{precision}-{split}.npy") for split in ("val", "test")}
+    labels = {split: Images(job.inputs["frames"], split).labels for split in logits}
+    facts: Json = {
+        "temperature": temperature,
+        "error_before": metrics.calibration_error(logits["test"], labels["test"]),
+        "error_after": metrics.calibration_error(logits["test"] / temperature, labels["test"]),
+        "thresholds": [],
+    }
+    if len(data["classes"]) == 2 and all(len(set(values)) == 2 for values in labels.values()):
+        asked = job.settings["gates"]["min_recall"]
+        rarer = data["classes"][int(np.argmin(data["counts"]["train"]))]
+        for name, own in (asked if isinstance(asked, dict) else {rarer: asked}).items():
+            number = data["classes"].index(name)
+            val, test = ((softmax(logits[s] / temperature, axis=1)[:, number], labels[s] == number) for s in logits)
+            wanted = sorted({0.9, 0.95, 0.99, own or 0.9})
+            facts["thresholds"] += [metrics.threshold_for(recall, val, test) | {"class": name} for recall in wanted]
+    return facts
+
+
+def report(job: Job) -> Json:
+    everything = {name: job.facts(name) for name in job.inputs}
+    data, delivered, evaluated, here = (everything[name] for name in ("data", "bundle", "evaluate", "latency"))
+    chosen = delivered["files"][delivered["precision"]]
+    scores = evaluated["scores"] | {"onnx": chosen}
+    latencies = {"teacher": here.get("teacher"), "onnx": chosen["latency"]}
+    said = verdict.remarks(scores, evaluated["gain"], delivered, here)
+    said += [note for facts in everything.values() for note in facts.get("notes", [])]
+    facts = delivered | {
+        "accuracy": {role: values["top1"] for role, values in scores.items()},
+        "latency_ms": {role: timing["p50"] for role, timing in latencies.items() if timing},
+        "latencies": latencies,
+        "host": here["hardware"],
+        "classes": data["classes"],
+        "scores": scores,
+        "gain": evaluated["gain"],
+        "int8": {key: value for key, value in everything.get("quantize", {}).items() if key != "files"},
+        "unreadable": len(data["unreadable"]),
+        "notes": said,
+    }
+
+    test, items = Images(job.inputs["data"], "test"), read_items(job.context["source"])
+    logits = np.load(job.inputs[_files(job)[delivered["precision"]][0]] / f"{delivered['precision']}-test.npy")
+    probabilities = softmax(logits / delivered["confidence"]["temperature"], axis=1)
+    names = [items[position].name.removeprefix(job.context["root"]).lstrip("/\\") for position in test.positions]
+    answers = [
+        (name, data["classes"][row.argmax()], float(row.max()), data["classes"][label])
+        for name, row, label in zip(names, probabilities, test.labels, strict=True)
+    ]
+    (job.out / "predictions.csv").write_bytes(predictions_csv(answers, ("true label",)))
+    problems = [
+        note
+        for name in ("data", "unlabeled", "teacher_data")
+        if name in everything
+        for note in notes.problems(everything[name])
+    ]
+    extras = {
+        "data": data,
+        "problems": problems,
+        "recipe": job.settings["recipe"],
+        "considered": job.settings["considered"],
+    }
+    html = page.render(facts | extras, everything, job.inputs, job.settings["graph"], test, names, probabilities)
+    (job.out / "report.html").write_bytes(html.encode(errors="replace"))
+    return facts

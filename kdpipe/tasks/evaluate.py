@@ -1,0 +1,26 @@
+"""Scores the teacher, the baseline and the student on the test split."""
+
+import numpy as np
+
+from kdpipe.data.images import Images
+from kdpipe.files import Json
+from kdpipe.job import Job
+from kdpipe.models.build import load
+from kdpipe.report import metrics
+from kdpipe.training.inference import eager, store_outputs
+from kdpipe.training.machine import Machine
+
+
+def evaluate(job: Job) -> Json:
+    machine, test, logits = Machine.of(job), Images(job.inputs["frames"], "test"), {}
+    if "targets" in job.inputs:
+        logits["teacher"] = np.load(job.inputs["targets"] / "test-logits.npy")
+    for role in ("baseline", "student"):
+        if role in job.inputs:
+            network = machine.place(load(job, role))
+            logits[role] = store_outputs(job, job.scratch / f"{role}.npy", eager(network), network.size, test, role)
+    scores = {role: metrics.scores(values, test.labels) for role, values in logits.items()}
+    for role in logits.keys() - {"teacher"} if "teacher" in logits else ():
+        scores[role]["agreement"] = metrics.agreement(logits[role], logits["teacher"])
+    gain = metrics.gain(logits["student"], logits["baseline"], test.labels) if "baseline" in logits else None
+    return {"scores": scores, "gain": gain}

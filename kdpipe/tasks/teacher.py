@@ -1,0 +1,135 @@
+"""Stages that make the teacher, adapt it, and store what it says."""
+
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from kdpipe.data.images import Images
+from kdpipe.data.views import Augmentation, Views
+from kdpipe.errors import InputError
+from kdpipe.files import Json
+from kdpipe.job import Job
+from kdpipe.methods.base import Teaching
+from kdpipe.methods.labels import Labels
+from kdpipe.models import layers, weights
+from kdpipe.models.build import build, load
+from kdpipe.models.network import Blueprint, Network
+from kdpipe.models.published import IMAGENET_MEAN, IMAGENET_STD
+from kdpipe.report import metrics
+from kdpipe.tasks.fitting import fit, publish, training_images
+from kdpipe.training import checks
+from kdpipe.training.frozen import FrozenTeacher
+from kdpipe.training.head import fit_head
+from kdpipe.training.inference import logits_of, store_outputs
+from kdpipe.training.machine import Machine
+from kdpipe.training.targets import head_of, view_file
+
+_ENOUGH_EVIDENCE = 60
+
+
+def pretrained(job: Job) -> Json:
+    return publish(job, build(Blueprint(**job.settings["blueprint"]), job, pretrained=True))
+
+
+def trained(job: Job) -> Json:
+    network = build(Blueprint(**job.settings["blueprint"]), job, seed=job.settings["schedule"]["seed"])
+    return _train(job, network, Machine.of(job))
+
+
+def _train(job: Job, network: Network, machine: Machine) -> Json:
+    # No label smoothing: it erases the likeness between classes, which is what a teacher passes on.
+    method = Labels(network, Teaching(), {"smoothing": 0.0})
+    return fit(job, method, machine.for_cost(job.context["about"]["flops"]), Images(job.inputs["data"], "val"))
+
+
+def from_file(job: Job) -> Json:
+    settings = job.settings
+    network = build(Blueprint(**settings["blueprint"]), job)
+    if settings["weights"]:
+        path = job.file(settings["weights"])
+        weights.load_strictly(network.body, weights.read_state(path), str(path))
+    if not settings["try_normalisations"]:
+        return publish(job, network)
+    own, val = network.blueprint, Images(job.inputs["data"], "val")
+    usual = [(own.mean, own.std), ([0.0], [1.0]), (IMAGENET_MEAN, IMAGENET_STD), ([0.5], [0.5]), ([0.0], [1 / 255])]
+    rows = val.sample(200)
+
+    def loss(candidate: Network) -> float:
+        logits = logits_of(candidate.eval(), val, rows)[:, settings["try_normalisations"]]
+        return metrics.log_loss(logits / metrics.fit_temperature(logits, val.labels[rows]), val.labels[rows])
+
+    network = min((Network(network.body, replace(own, mean=mean, std=std)) for mean, std in usual), key=loss)
+    mean, std = network.blueprint.mean, [round(value, 4) for value in network.blueprint.std]
+    note = f"teacher.mean and teacher.std are not given. Of the usual values, {mean} and {std} did best on validation."
+    return publish(job, network, notes=[note])
+
+
+def finetune(job: Job) -> Json:
+    settings, machine, source = job.settings, Machine.of(job), load(job, "teacher")
+    network = build(replace(source.blueprint, classes=len(job.facts("data")["classes"])), job)
+    weights.load_all_but_head(network.body, source.body.state_dict())
+    del source
+    only_head = settings["layers"] == "head"
+    if head := network.head():
+        train, val = training_images(job), Images(job.inputs["data"], "val")
+        frozen = FrozenTeacher(network, job.context["about"], machine, train, len(train) * settings["views"], job)
+        # A head-only teacher's features are final, so they are kept for the targets stage.
+        folder, augmentation = job.out if only_head else job.scratch, Augmentation(**settings["augmentation"])
+        views = [
+            store_outputs(job, view_file(folder, v), frozen.fastest, network.size, train, label, augmentation, v)
+            for v, label in enumerate(_view_labels(settings["views"]))
+        ]
+        held_out = store_outputs(job, folder / "val.npy", frozen.faithful, network.size, val, "validation images")
+        head.weight.data, head.bias.data = fit_head(views, train.labels, held_out, val.labels, head.out_features)
+        del frozen
+    elif only_head:
+        raise InputError('finetune.layers: this teacher does not end in a linear layer. Use "all".')
+    if only_head:
+        return publish(job, network)
+    if settings["layers"] == "last":
+        layers.freeze_all_but_last_blocks(network)
+    return _train(job, network, machine)
+
+
+def _view_labels(count: int) -> list[str]:
+    return [f"view {view + 1}/{count}" for view in range(count)]
+
+
+def targets(job: Job) -> Json:
+    settings, network, train = job.settings, load(job, "teacher"), training_images(job)
+    val, test = Images(job.inputs["data"], "val"), Images(job.inputs["data"], "test")
+    passes = len(train) * settings["views"] + len(val) + len(test)
+    frozen = FrozenTeacher(network, job.context["about"], Machine.of(job), train, passes, job)
+    weight, bias = head_of(network, settings["columns"])
+    earlier, size = job.inputs["teacher"], network.size
+
+    features = store_outputs(
+        job, job.scratch / "val.npy", frozen.faithful, size, val, "validation images", known=earlier / "val.npy"
+    )
+    val_logits = features @ weight.T + bias
+    logits, labels = val_logits, val.labels
+    if len(val) < _ENOUGH_EVIDENCE and settings["origin"] == "weights":
+        rows = train.sample(_ENOUGH_EVIDENCE)
+        with torch.no_grad():
+            more = frozen.faithful(Views(train.pixels(rows))).cpu().numpy() @ weight.T + bias
+        logits, labels = np.concatenate([logits, more]), np.concatenate([labels, train.labels[rows]])
+    if not np.isfinite(logits).all():
+        raise InputError("The teacher's outputs are NaN or infinite. Check its weights.")
+    if settings["check"] and settings["origin"] == "weights":
+        checks.refuse_other_order(logits, labels, job.facts("data")["classes"])
+    if settings["check"]:
+        checks.refuse_near_chance(logits, labels, settings["origin"])
+    np.savez(job.out / "head.npz", weight=weight, bias=bias, centre=features.mean(0))
+
+    augmentation = Augmentation(**settings["augmentation"] or {})
+    for view, label in enumerate(_view_labels(settings["views"])):
+        path, known = view_file(job.out, view), view_file(earlier, view)
+        store_outputs(job, path, lambda views: frozen.fastest(views), size, train, label, augmentation, view, known)
+    features = store_outputs(job, job.scratch / "test.npy", frozen.faithful, size, test, "test images")
+    np.save(job.out / "test-logits.npy", features @ weight.T + bias)
+    return {
+        "val": metrics.quick_scores(val_logits, val.labels),
+        "near_chance": checks.is_near_chance(logits, labels),
+        "engine": frozen.engine,
+    }

@@ -1,0 +1,106 @@
+"""Runs a frozen teacher in the fastest way that keeps its answers.
+
+The choice follows from the processor, the model and the data, never from a stopwatch, so a rerun gives the same bits.
+"""
+
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from kdpipe.data.images import Images
+from kdpipe.data.views import Views
+from kdpipe.device.predict import open_session
+from kdpipe.export import onnx_file, quantizer
+from kdpipe.files import Json
+from kdpipe.job import Job
+from kdpipe.models.network import Network
+from kdpipe.models.onnx_model import OnnxModel
+from kdpipe.training.inference import Runner, chunk_size, eager
+from kdpipe.training.machine import Machine
+
+_WORTH_PREPARING_FLOPS = 3e12
+_LEAST_SIMILARITY = 0.99
+_CPU = torch.device("cpu")
+
+
+class FrozenTeacher:
+    """Gives the features that the teacher's head reads or, if it has no linear head, its logits."""
+
+    def __init__(self, network: Network, about: Json, machine: Machine, train: Images, passes: int, job: Job) -> None:
+        """`passes` is the number of images that it will be given."""
+        self.network, self.about, self.train, self.job = network, about, train, job
+        self.machine = machine.for_cost(about["flops"])
+        self.large = about["flops"] * passes > _WORTH_PREPARING_FLOPS and not isinstance(network.body, OnnxModel)
+        self.engine = "PyTorch"
+
+    @cached_property
+    def _trunk(self) -> Network:
+        return self.machine.place(self.network.trunk())
+
+    @cached_property
+    def faithful(self) -> Runner:
+        """For the teacher's own scores: never int8."""
+        if self.large and self.machine.bfloat16:
+            self.engine = "PyTorch, bfloat16"
+            return self._bfloat16()
+        if self.large and self._exported:
+            self.engine = "ONNX Runtime"
+            return self._session(self._exported)
+        return eager(self._trunk)
+
+    @cached_property
+    def fastest(self) -> Runner:
+        faithful = self.faithful
+        # Without convolutions to fuse, int8 gains nothing on bfloat16.
+        if not self.large or (self.machine.bfloat16 and not self.about["convolutional"]) or not self._exported:
+            return faithful
+        rows = np.arange(min(len(self.train), int(np.clip(4e11 // self.about["flops"], 64, 256))))
+        parts = np.array_split(rows, 2 * -(-len(rows) // (2 * min(16, chunk_size(self.network.size)))))
+        views = [Views(self.train.pixels(part)) for part in parts if len(part)]
+        calibration = [{"image": each.render(self.network.size, _CPU).contiguous().numpy()} for each in views[::2]]
+        content = quantizer.for_this_machine(self._exported, calibration, self.about["convolutional"], self.job.scratch)
+        int8 = self._session(content)
+        exact, rough = (torch.cat([run(each) for each in views[1::2]]) for run in (faithful, int8))
+        # Centred, since the part that all images share would flatter the likeness.
+        similarity = float(F.cosine_similarity(exact - exact.mean(0), rough - exact.mean(0)).mean())
+        print(f"the int8 teacher's outputs have a cosine similarity of {similarity:.4f} with the float teacher's")
+        if not similarity >= _LEAST_SIMILARITY:
+            return faithful
+        self.engine = f"ONNX Runtime, int8 (similarity {similarity:.3f})"
+        return int8
+
+    @cached_property
+    def _exported(self) -> bytes | None:
+        if self.machine.device != _CPU:
+            return None
+        try:
+            return onnx_file.trace(self._trunk, self._trunk.example(2)[:, : self.train.channels], ["features"])
+        except onnx_file.ExportError as error:
+            print(f"the teacher stays in PyTorch: {error}")
+            return None
+
+    def _session(self, content: bytes) -> Runner:
+        session = open_session(content, torch.get_num_threads())
+
+        def run(views: Views) -> Tensor:
+            images = views.render(self.network.size, _CPU).contiguous().numpy()
+            return torch.from_numpy(session.run(None, {"image": images})[0])
+
+        return run
+
+    def _bfloat16(self) -> Runner:
+        trunk = self.machine.place(self.network.trunk())
+        # Weights are cast once; batch norm keeps its statistics exact.
+        for module in trunk.body.modules():
+            if not hasattr(module, "running_mean"):
+                for parameter in module.parameters(recurse=False):
+                    parameter.data = parameter.data.bfloat16()
+
+        def run(views: Views) -> Tensor:
+            with self.machine.autocast():
+                return eager(trunk)(views).float()
+
+        return run

@@ -1,0 +1,78 @@
+"""The device, thread count and precision that a stage computes with."""
+
+import os
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from kdpipe.errors import InputError
+from kdpipe.files import Json
+from kdpipe.job import Job
+from kdpipe.models.network import Network
+
+ModuleT = TypeVar("ModuleT", bound=nn.Module)
+_THREADS = torch.get_num_threads()
+_WORTH_BFLOAT16_FLOPS = 10_000_000
+
+
+def detect() -> Json:
+    automatic = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
+    device = os.environ.get("KDPIPE_DEVICE") or automatic
+    if device not in ("cpu", automatic):
+        raise InputError(f'KDPIPE_DEVICE is "{device}", and this machine offers {" or ".join({"cpu", automatic})}.')
+    native: dict[str, Callable[[], bool]] = {
+        "cpu": torch.cpu._is_avx512_bf16_supported,
+        "cuda": lambda: torch.cuda.is_bf16_supported(including_emulation=False),
+        "mps": lambda: False,
+    }
+    return {
+        "device": device,
+        "threads": _THREADS,
+        "bfloat16": native[device]() and not os.environ.get("KDPIPE_FLOAT32"),
+    }
+
+
+@dataclass(frozen=True)
+class Machine:
+    device: torch.device
+    bfloat16: bool
+
+    @classmethod
+    def of(cls, job: Job) -> "Machine":
+        """A resumed stage keeps its first attempt's thread count and precision, since both change the rounding."""
+        now = detect()
+        first = job.once("machine", lambda: now)
+        torch.set_num_threads(first["threads"] if first["device"] == now["device"] else now["threads"])
+        torch.backends.cudnn.benchmark = True
+        return cls(torch.device(now["device"]), first["bfloat16"] and now["bfloat16"])
+
+    def for_cost(self, flops: int) -> "Machine":
+        """Small networks lose more to the conversions than bfloat16 gains."""
+        return Machine(self.device, self.bfloat16 and flops > _WORTH_BFLOAT16_FLOPS)
+
+    def autocast(self) -> AbstractContextManager[Any]:
+        return torch.autocast(self.device.type, torch.bfloat16, enabled=self.bfloat16)
+
+    def place(self, module: ModuleT) -> ModuleT:
+        """Moves a module here, with channels last if its code allows that."""
+        module.to(self.device)
+        for part in module.modules():
+            if type(part) is nn.Conv2d and part.groups > 1 and part.stride != (1, 1) and self.device.type == "cpu":
+                part.__class__ = _FullPrecisionConv
+            if isinstance(part, Network):
+                part.use_channels_last()
+        return module
+
+
+class _FullPrecisionConv(nn.Conv2d):
+    """oneDNN's bfloat16 backward pass of a strided depthwise convolution is many times slower than its float one."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        if not torch.is_grad_enabled():
+            return super().forward(input)
+        with torch.autocast("cpu", enabled=False):
+            return super().forward(input.float()).to(input.dtype)

@@ -1,0 +1,82 @@
+"""Optimisers and the learning-rate schedule."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from kdpipe.training.machine import Machine
+
+_WARM_UP = 0.1
+
+
+@dataclass(frozen=True)
+class Schedule:
+    epochs: int
+    batch_size: int
+    optimizer: str
+    lr: float
+    weight_decay: float
+    seed: int
+
+
+def rate(step: int, steps: int) -> float:
+    """The share of the peak rate: a linear warm-up, then a linear fall to zero."""
+    return min(1.0, (step + 1) / (_WARM_UP * steps), (steps - step) / ((1 - _WARM_UP) * steps))
+
+
+class Muon(torch.optim.Optimizer):
+    """Orthogonalised momentum (Jordan et al., 2024), scaled to the size of AdamW's updates so that both share a rate.
+
+    torch's own Muon takes no convolution kernels, and always computes in bfloat16, which is slow on most CPUs.
+    """
+
+    def __init__(self, parameters: list[nn.Parameter], lr: float, weight_decay: float, dtype: torch.dtype) -> None:
+        super().__init__(parameters, {"lr": lr, "weight_decay": weight_decay})
+        self.dtype = dtype
+
+    @torch.no_grad()
+    def step(self, closure: Any = None) -> Any:
+        (group,) = self.param_groups
+        by_shape: dict[torch.Size, list[tuple[Tensor, Tensor]]] = {}
+        for weight in group["params"]:
+            if weight.grad is not None:
+                if not self.state[weight]:
+                    self.state[weight]["momentum"] = torch.zeros_like(weight)
+                direction = weight.grad.lerp(self.state[weight]["momentum"].lerp_(weight.grad, 0.1), 0.9)
+                by_shape.setdefault(weight.shape, []).append((weight, direction.flatten(1)))
+        for pairs in by_shape.values():
+            updates = _orthogonalise(torch.stack([direction for _, direction in pairs]), self.dtype)
+            size = group["lr"] * 0.2 * max(updates.shape[1:]) ** 0.5
+            for (weight, _), update in zip(pairs, updates, strict=True):
+                weight.mul_(1 - group["lr"] * group["weight_decay"]).sub_(update.reshape(weight.shape), alpha=size)
+
+
+def _orthogonalise(matrices: Tensor, dtype: torch.dtype) -> Tensor:
+    """Newton-Schulz steps that push every singular value towards 1."""
+    tall = matrices.shape[1] > matrices.shape[2]
+    x = matrices.mT if tall else matrices
+    x = (x / (x.norm(dim=(1, 2), keepdim=True) + 1e-12)).to(dtype)
+    for _ in range(5):
+        gram = x @ x.mT
+        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445)
+    return x.mT if tall else x
+
+
+def build_optimizers(module: nn.Module, schedule: Schedule, machine: Machine) -> list[torch.optim.Optimizer]:
+    trained = [parameter for parameter in module.parameters() if parameter.requires_grad]
+    # Muon suits the hidden convolutions: not the stem, depthwise kernels or heads.
+    hidden = [p for p in trained if schedule.optimizer == "muon" and p.ndim == 4 and p.shape[1] > 3]
+    rest = [p for p in trained if all(p is not other for other in hidden)]
+    groups = [
+        {"params": [p for p in rest if p.ndim > 1], "weight_decay": schedule.weight_decay},
+        {"params": [p for p in rest if p.ndim <= 1], "weight_decay": 0.0},
+    ]
+    if schedule.optimizer == "sgd":
+        return [torch.optim.SGD(groups, schedule.lr, momentum=0.9, nesterov=True)]
+    optimizers: list[torch.optim.Optimizer] = [torch.optim.AdamW(groups, schedule.lr, fused=True)]
+    if hidden:
+        dtype = torch.bfloat16 if machine.bfloat16 else torch.float32
+        optimizers.append(Muon(hidden, schedule.lr, schedule.weight_decay, dtype))
+    return optimizers
