@@ -108,9 +108,9 @@ class Session:
                 raise KeyboardInterrupt
             if result.error:
                 raise (InputError if result.status == "invalid" else KdpipeError)(result.error)
-            facts = run.store.facts(run.planner.stages["data"].id)
+            facts = run.store.facts(run.graph.stages["data"].id)
         shown = ("classes", "counts", "images", "cut", "sizes", "unreadable", "leaks", "conflicts")
-        return {"kind": run.planner.inputs.kind, **{key: facts[key] for key in shown}, "problems": result.notes}
+        return {"kind": run.graph.inputs.kind, **{key: facts[key] for key in shown}, "problems": result.notes}
 
 
 def run(

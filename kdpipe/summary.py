@@ -31,6 +31,8 @@ def run(result: Result) -> None:
     built = [stage for stage in result.stages if stage.state in ("ran", "resumed")]
     cached = sum(stage.state == "cached" for stage in result.stages)
     print(f"\n{result.name}: {len(built)} stages built in {duration(sum(s.seconds for s in built))}, {cached} cached")
+    if "budget" in result.recipe:
+        print(f"Student: {result.recipe['budget']} (`kdpipe plan` lists them).")
     if result.model:
         details, latency = result.details, result.latency_ms
         rows = [("", "top-1", "balanced", "latency", "size")]
@@ -55,6 +57,7 @@ def plan(result: Result) -> None:
         return
     print(f"\n{result.name}" + "".join(f", {count} {split}" for split, count in result.images.items()))
     _table(result.recipe.items())
+    _notes(result.details["considered"])
     print()
     words = {"pending": "to run", "ran": "ran now", "resumed": "ran now"}
     _table(

@@ -51,7 +51,7 @@ def read_list(path: Path, asked: columns.Asked) -> Listing:
     entries, problems = [], []
     for position, (line, cells) in enumerate(body):
         cell = defaultdict(str, {role: values[column][position] for role, column in roles.items()})
-        if cells == header or cells[0].startswith("#") and not any(map(is_image, cells)):
+        if cells == header or (cells[0].startswith("#") and not any(map(is_image, cells))):
             continue
         found = find(cell["path"])
         if len(cells) > width:

@@ -24,7 +24,7 @@ from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, UnidentifiedImageError
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # read when onnxruntime is imported
 
@@ -50,7 +50,7 @@ def open_image(source: str | Path | IO[bytes]) -> Image.Image:
     Image.init()
     try:
         image = Image.open(source, formats=[name for name in FORMATS if name in Image.OPEN])
-    except Image.UnidentifiedImageError:
+    except UnidentifiedImageError:
         if "HEIF" not in Image.OPEN and _is_heic(source):
             raise ValueError('HEIC needs the "heic" extra of kdpipe: pip install pillow-heif') from None
         raise ValueError("not an image in a known format") from None
@@ -69,7 +69,7 @@ def as_shown(image: Image.Image) -> Image.Image:
     """The picture as a viewer shows it: upright, 8-bit RGB, with transparency laid on white."""
     image = ImageOps.exif_transpose(image)
     if image.mode[0] in "IF":  # Pillow's own conversion clips deep images to white
-        values = np.asarray(image, dtype=np.float32)
+        values: Any = np.asarray(image, dtype=np.float32)
         if image.mode != "F":
             values = values / 257
         elif values.max() <= 1:

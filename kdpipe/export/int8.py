@@ -1,72 +1,89 @@
-"""Searches for an int8 file that keeps the float file's answers, and repairs the best one if none does."""
+"""Searches for an int8 file that keeps the float file's answers, and repairs one if none does."""
 
 import hashlib
-from functools import cached_property
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import cached_property, partial
 
 import numpy as np
-import onnx
 import torch
 from scipy.special import rel_entr, softmax
+from torch import Tensor
 
 from kdpipe.data.feed import Feed
 from kdpipe.data.images import Images
 from kdpipe.data.views import Augmentation, Views
 from kdpipe.device.predict import Classifier
-from kdpipe.errors import KdpipeError
 from kdpipe.export import quantizer
 from kdpipe.export.onnx_file import ExportError
 from kdpipe.export.quantizer import Recipe
-from kdpipe.export.repair import Repair, UnsupportedError
+from kdpipe.export.repair import Repair, sensitive_layers
 from kdpipe.files import Json, write_atomically
 from kdpipe.job import Array, Job
 from kdpipe.training.loop import Trainer
 from kdpipe.training.machine import Machine
 from kdpipe.training.optimizer import Schedule
 
-_CALIBRATION_IMAGES, _IMAGES_A_FEED = 192, 4
-_VALIDATION_IMAGES = 1500
-_REPAIR_FLOPS, _MOST_REPAIR_IMAGES = 1.5e12, 12_000
+_CPU = torch.device("cpu")
+_CALIBRATION_IMAGES, _IMAGES_A_FEED, _PROBE_IMAGES, _VALIDATION_IMAGES = 192, 4, 12, 1500
+_REPAIR_FLOPS, _REPAIR_IMAGES, _REPAIR_BATCH = 1.5e12, (1500, 5000), 16
+_REPAIR_RATE = 0.03  # in steps of the integer grid
+_LEAST_SHRINKAGE = 3
 
 
 class Search:
-    def __init__(self, job: Job, machine: Machine) -> None:
-        self.job, self.machine, self.settings = job, machine, job.settings
+    def __init__(self, job: Job) -> None:
+        self.job, self.settings = job, job.settings
         self.float = (job.inputs["export"] / "float.onnx").read_bytes()
-        self.train, self.val = (
-            Images(job.inputs["data"], "train", job.inputs.get("unlabeled")),
-            Images(job.inputs["frames"], "val"),
-        )
-        self.rows = np.arange(
-            min(len(self.val), _VALIDATION_IMAGES)
-        )  # rows are in hash order, so this is a fair sample
+        self.train = Images(job.inputs["data"], "train", job.inputs.get("unlabeled"))
+        self.val = Images(job.inputs["frames"], "val")
+        self.rows = np.arange(min(len(self.val), _VALIDATION_IMAGES))  # rows are in hash order: a fair sample
         self.temperature = job.facts("export")["temperature"]
-        self.expected = softmax(np.load(job.inputs["export"] / "float-val.npy")[self.rows] / self.temperature, axis=1)
+        logits = np.load(job.inputs["export"] / "float-val.npy")[self.rows]
+        self.expected = softmax(logits / self.temperature, axis=1)
         self.tried: list[Json] = []
+        self.recipes: dict[str, Recipe] = {}
 
     def run(self) -> tuple[bytes | None, Json]:
         try:
-            self._search()
-        except (KdpipeError, OSError, MemoryError) as error:
-            if not isinstance(error, ExportError):
-                raise
-            print(f"quantising failed: {error}")
+            for _ in self._rounds():
+                if self._is_accurate(self._best()):
+                    break
+        except ExportError as error:
+            print(f"the search ends early: {error}")
             if not self.tried:
                 return None, {"error": str(error), "accurate": False}
         best = self._best()
         return self._content(best), best | {"accurate": self._is_accurate(best), "tried": self.tried}
 
-    def _search(self) -> None:
-        for recipes in ([Recipe(), Recipe(clipped=False)], [Recipe(per_channel=False), Recipe(signed=False)]):
-            for recipe in recipes:
-                self._try(str(recipe), lambda: self._quantised(recipe))  # noqa: B023
-            if self._is_accurate(self._best()):
-                return
+    def _rounds(self) -> Iterator[None]:
+        """From the quickest to try, which are also the fastest to run, to the dearest."""
+        yield self._try_recipes(Recipe(), Recipe(clipped=False), Recipe(per_channel=False))
+        start = self._best()
+        recipe, images = self.recipes[start["recipe"]], self._images[:_PROBE_IMAGES]
+
+        def probe() -> Json:
+            self.job.progress("finding sensitive layers", 1, 2)
+            return {"sets": sensitive_layers(self._content(start), self._simplified, images)}
+
+        yield self._try_recipes(replace(recipe, signed=False))
+        for names in self.job.once("sensitive", probe)["sets"]:
+            yield self._try_recipes(replace(recipe, in_float=tuple(names)))
+        signed = [trial for trial in self.tried if self.recipes[trial["recipe"]].signed]
+        damaged = self._best(signed)
+        yield self._try(f"{damaged['recipe']}, repaired by distillation", partial(self._repaired, damaged))
 
     def _is_accurate(self, trial: Json) -> bool:
         return bool(trial["loss"] <= self.settings["max_loss"])
 
-    def _best(self) -> Json:
-        return min(self.tried, key=lambda trial: (not self._is_accurate(trial), trial["divergence"]))
+    def _best(self, trials: list[Json] | None = None) -> Json:
+        def rank(trial: Json) -> tuple[bool, bool, float]:
+            too_large = trial["size_mb"] > max(
+                len(self.float) / 1e6 / _LEAST_SHRINKAGE, 1.05 * self.tried[0]["size_mb"]
+            )
+            return too_large, not self._is_accurate(trial), trial["divergence"]
+
+        return min(trials or self.tried, key=rank)
 
     def _content(self, trial: Json) -> bytes:
         return (self.job.scratch / f"{trial['sha256']}.onnx").read_bytes()
@@ -76,21 +93,32 @@ class Search:
         return quantizer.simplified(self.float, self.job.scratch)
 
     @cached_property
-    def _feeds(self) -> list[dict[str, Array]]:
-        model, rows = (
-            Classifier(self.float),
-            np.random.default_rng(0).permutation(self.train.sample(_CALIBRATION_IMAGES)),
+    def _images(self) -> Tensor:
+        rows = np.random.default_rng(0).permutation(self.train.sample(_CALIBRATION_IMAGES))
+        return Views(self.train.pixels(rows)).render(tuple(self.settings["size"]), _CPU).round()
+
+    def _try_recipes(self, *recipes: Recipe) -> None:
+        model, frames = Classifier(self.float), self._images.byte().permute(0, 2, 3, 1).numpy()
+        step = model.batch or _IMAGES_A_FEED
+        feeds = [model.feed(frames[start : start + step]) for start in range(0, len(frames), step)]
+        for recipe in recipes:
+            self.recipes[str(recipe)] = recipe
+            self._try(str(recipe), partial(quantizer.for_delivery, self._simplified, feeds, recipe, self.job.scratch))
+
+    def _repaired(self, trial: Json) -> bytes:
+        method = Repair(self._content(trial), self._simplified, self.settings["size"], self.train.channels)
+        images = int(np.clip(_REPAIR_FLOPS / self.settings["flops"], *_REPAIR_IMAGES))
+        rows = (
+            self.train.sample(images) if len(self.train) == self.train.labelled else np.arange(len(self.train))[:images]
         )
-        images = Views(self.train.pixels(rows)).render(tuple(self.settings["size"]), torch.device("cpu"))
-        frames, step = images.round().byte().permute(0, 2, 3, 1).numpy(), model.batch or _IMAGES_A_FEED
-        return [model.feed(frames[start : start + step]) for start in range(0, len(frames), step)]
+        feed = Feed(self.train, Augmentation(**self.settings["augmentation"]), _REPAIR_BATCH, 0, _CPU, rows=rows)
+        schedule = Schedule(min(30, round(images / len(rows))), feed.batch_size, "adamw", _REPAIR_RATE, 0.0, 0)
+        Trainer(method, feed, schedule, Machine(_CPU, bfloat16=False), self.job).run()
+        return method.graphs[0].content()
 
-    def _quantised(self, recipe: Recipe) -> bytes:
-        return quantizer.for_delivery(self._simplified, self._feeds, recipe, self.job.scratch)
-
-    def _try(self, name: str, make) -> None:
+    def _try(self, name: str, make: Callable[[], bytes]) -> None:
         def attempt() -> Json:
-            self.job.progress(f"trying {name}", len(self.tried), 6)
+            self.job.progress(name, 0, 1)
             content = make()
             digest = hashlib.sha256(content).hexdigest()
             write_atomically(self.job.scratch / f"{digest}.onnx", content)
@@ -102,16 +130,15 @@ class Search:
     def _score(self, content: bytes) -> Json:
         model = Classifier(content, torch.get_num_threads())
         parts = np.array_split(self.rows, len(self.rows) // 16 + 1)
-        logits = np.concatenate([model.run(self.val.pixels(part), "logits") for part in parts])
+        logits: Array = np.concatenate([model.run(self.val.pixels(part), "logits") for part in parts])
         labels, answers, before = self.val.labels[self.rows], logits.argmax(1), self.expected.argmax(1)
         top1 = float((answers == labels).mean())
         # On a few hundred images, changed answers can cancel out by luck. The float file's calibrated
         # probabilities say what they cost on average.
         expected_loss = float((self.expected.max(1) - self.expected[self.rows, answers]).mean())
+        probabilities = softmax(logits / self.temperature, axis=1)
         return {
             "top1": top1,
             "loss": round(max(float((before == labels).mean()) - top1, expected_loss), 9),
-            "divergence": float(
-                rel_entr(self.expected, softmax(logits / self.temperature, axis=1) + 1e-12).sum(1).mean()
-            ),
+            "divergence": float(rel_entr(self.expected, probabilities + 1e-12).sum(1).mean()),
         }

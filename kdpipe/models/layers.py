@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import pairwise
 from math import isqrt
 
 import torch
@@ -31,7 +32,7 @@ def as_map(output: Tensor) -> Tensor:
     """Any layer's output as [batch, channels, height, width]. A transformer's class tokens are dropped."""
     if output.ndim == 3:
         side = isqrt(output.shape[1])
-        return output[:, -side * side :].transpose(1, 2).unflatten(2, (side, side))
+        return output[:, -side * side :].transpose(1, 2).reshape(len(output), -1, side, side)
     if output.ndim == 4 and output.shape[1] == output.shape[2] != output.shape[3]:
         return output.permute(0, 3, 1, 2)
     return output[..., None, None] if output.ndim == 2 else output
@@ -89,7 +90,7 @@ def stage_ends(layers: list[Layer]) -> list[Layer]:
         blocks = [layer for layer in maps if layer.name.count(".") <= 1]
         return list({(b := blocks[(len(blocks) - 1) * i // 3]).name: b for i in range(4)}.values()) if blocks else maps
     first = [layer for layer in outer if layer.shape[1:] == ends[0].shape[1:]]
-    stem = next((a for a, b in zip(first, first[1:], strict=False) if "." in b.name and "." not in a.name), None)
+    stem = next((a for a, b in pairwise(first) if "." in b.name and "." not in a.name), None)
     return [stem, *ends] if stem and len(ends) <= 3 and stem != ends[0] else ends
 
 

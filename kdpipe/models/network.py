@@ -66,7 +66,7 @@ class Network(nn.Module):
         """The linear layer whose output is the logits, if there is one."""
         outputs: dict[str, Tensor] = {}
         hooks = [
-            module.register_forward_hook(lambda _, __, output, name=name: outputs.__setitem__(name, output))  # type: ignore[misc]
+            module.register_forward_hook(lambda _, __, output, name=name: outputs.__setitem__(name, output))
             for name, module in self.body.named_modules()
             if isinstance(module, nn.Linear) and module.bias is not None
         ]

@@ -36,8 +36,8 @@ def read_state(path: Path) -> State:
             )
     except pickle.UnpicklingError:
         raise InputError(
-            f"{path} holds more than tensors, or is no weights file. kdpipe never runs a pickle. Save the weights alone: "
-            "torch.save(model.state_dict(), path)."
+            f"{path} holds more than tensors, or is no weights file. kdpipe never runs a pickle. Save the weights "
+            "alone: torch.save(model.state_dict(), path)."
         ) from None
     except MemoryError:
         raise

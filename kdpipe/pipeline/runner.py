@@ -11,7 +11,8 @@ from kdpipe.errors import InputError, KdpipeError, explain
 from kdpipe.files import digest_of, require_space
 from kdpipe.pipeline import records
 from kdpipe.pipeline.display import Display
-from kdpipe.pipeline.graph import Planner
+from kdpipe.pipeline.graph import complete
+from kdpipe.pipeline.graph.state import Graph
 from kdpipe.pipeline.host import Host
 from kdpipe.pipeline.outputs import Outputs
 from kdpipe.pipeline.stage import Stage
@@ -41,7 +42,7 @@ class Run:
         self.store, self.outputs, self.host, self.display = store, Outputs(out), host, display
         self.until, self.force = until, set(force)
         self.result = Result("ok", name)
-        self.planner = Planner(spec, store, self._settle)
+        self.graph = Graph(spec, store, self._settle)
         self._variant = digest_of(spec.model_dump(mode="json", warnings=False))
         self._before = records.last_stages(store, name)
         self._states: dict[Stage, StageResult] = {}
@@ -69,8 +70,9 @@ class Run:
             except KeyboardInterrupt:
                 result.status = "interrupted"
             result.stages = list(self._states.values())
-            result.recipe, result.images = self.planner.recipe, self.planner.images
-            result.notes = [*self.planner.notes, *result.notes]
+            result.recipe, result.images = self.graph.recipe, self.graph.images
+            result.details.setdefault("considered", self.graph.considered)
+            result.notes = [*self.graph.notes, *result.notes]
             with contextlib.suppress(OSError):  # a read-only store can still serve a cached run
                 self._record(result.status)
             if self.host and (self.store.root / "stages").is_dir():
@@ -83,10 +85,7 @@ class Run:
             if self.store.root.exists():
                 with contextlib.suppress(OSError):
                     self._start_writing()
-        try:
-            stages = self.planner.graph()
-        finally:
-            self._offer_candidates()
+        stages = complete(self.graph)
         self._note(stages)
         if absent := ({self.until or "report"} | self.force) - {stage.name for stage in stages}:
             raise InputError(f"This spec has no {absent.pop()} stage. It has {', '.join(s.name for s in stages)}.")
@@ -108,7 +107,8 @@ class Run:
             raise _FarEnoughError
         self._build([stage])
         if stage.name == self.until:
-            self._offer_candidates()
+            if stage.name == "budget":
+                self._offer_candidates(stage)
             raise _FarEnoughError
 
     def _note(self, stages: Sequence[Stage]) -> None:
@@ -159,7 +159,7 @@ class Run:
             "id": stage.id,
             "ingredients": stage.ingredients,
             "needs": {role: other.id for role, other in stage.needs.items()},
-            "files": self.planner.files,
+            "files": self.graph.inputs.files,
             "context": stage.context,
             "alone": stage.alone,
         }
@@ -174,14 +174,12 @@ class Run:
             state.seconds = round(time.monotonic() - started, 2)
         self.display.finished(state)
 
-    def _offer_candidates(self) -> None:
+    def _offer_candidates(self, budget: Stage) -> None:
         """Lets the user time an automatic student's candidates on the device."""
-        budget = next((stage for stage in self._states if stage.name == "budget"), None)
-        if budget and self.until == "budget" and self.is_done(budget):
-            self.outputs.write(_contents(self.store.folder(budget.id), "candidates/"), ("candidates",))
-            self.result.notes = [
-                f"To time the candidates on the device, copy {self.outputs.root / 'candidates'} there."
-            ]
+        self.result.notes += self.outputs.write(_contents(self.store.folder(budget.id), "candidates/"), ("candidates",))
+        self.result.notes.append(
+            f"To time the candidates on the device, copy {self.outputs.root / 'candidates'} there."
+        )
 
     def _deliver(self, folders: dict[str, Path], report: Stage) -> None:
         result, facts = self.result, self.store.facts(report.id)
@@ -194,8 +192,8 @@ class Run:
         files = _contents(folders["bundle"], f"{folder}/") | _contents(folders["report"], "")
         # The run's name is in no key, so it goes into the page only now.
         files["report.html"] = files["report.html"].replace(b"<!--name-->", html.escape(result.name).encode())
-        known = {"stages": [vars(state) for state in self._states.values()], "images": self.planner.images}
-        known |= {"recipe": self.planner.recipe, "notes": [*self.planner.notes, *result.notes]}
+        known = {"stages": [vars(state) for state in self._states.values()], "images": self.graph.images}
+        known |= {"recipe": self.graph.recipe, "notes": [*self.graph.notes, *result.notes]}
         files["results.json"] = json.dumps(result.to_json() | known, indent=1).encode()
         result.notes += self.outputs.write(files, (folder, "rejected"))
 

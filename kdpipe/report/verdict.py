@@ -59,7 +59,8 @@ def remarks(scores: Json, gain: Json | None, delivered: Json, latency: Json) -> 
         if not gate["passed"]
     ]
     if gain and "teacher" in scores:
-        size = f"{100 * gain['value']:+.1f} points over the baseline (95% interval {100 * gain['low']:+.1f} to {100 * gain['high']:+.1f})"
+        points = {key: f"{100 * value:+.1f}" for key, value in gain.items()}
+        size = "{value} points over the baseline (95% interval {low} to {high})".format(**points)
         if gain["value"] <= 0:
             said.append(f"Distilling did not help: {size}.")
         else:

@@ -34,6 +34,7 @@ EFFORTS = {
     "default": Effort(_CONVNEXT, 224, _MOBILENET_V4, 192, 1.0e14, 7e12, 6, 30),
     "best": Effort(_VIT, 224, _EFFICIENTNET, 224, 4e14, 3e13, 12, 60),
 }
+_LARGE_FLOPS = 1e9
 _SPEEDS = {"cuda": 8.0, "mps": 3.0, "cpu bfloat16": 1.0, "cpu": 0.6}
 
 # Architectures for an automatic student, with their published ImageNet top-1, and about what each size costs of it.
@@ -121,6 +122,18 @@ class Recipe:
             "seed": seed,
         }
 
+    def finetune_schedule(self, flops: int, images: int) -> Json:
+        asked = self.spec.finetune or Training()
+        schedule = self.schedule(asked, flops, images, True, self.spec.teacher.seed, share=0.5)
+        # A large general model is easily spoilt; a small one has far to go.
+        return schedule | {"lr": asked.lr or schedule["lr"] * (0.2 if flops > _LARGE_FLOPS else 4)}
+
+    def early_size(self, student: Json, pretrained: bool, augmentation: Json) -> list[int] | None:
+        """A smaller size for the first part of training. Where crops are unsafe, fine detail may be what counts."""
+        size = student["blueprint"]["size"]
+        suits = pretrained and augmentation["crop"] and student["any_size"] and min(size) >= 160
+        return [32 * round(side * 5 / 7 / 32) for side in size] if suits else None
+
     def views(self, flops: int, images: int, augmentation: Json) -> int:
         """How many views of each image the teacher can afford to see, and how many differ."""
         affordable = round(self.effort.teacher_flops * self.speed / (flops * images))
@@ -135,7 +148,7 @@ class Recipe:
             return asked.layers
         trains = asked and any(getattr(asked, name) is not None for name in Training.model_fields)
         # Features learnt on a large, general set carry over as they are; those of a small network do not.
-        general = self.spec.teacher.origin == "pretrained" or teacher["flops"] > 1e9
+        general = self.spec.teacher.origin == "pretrained" or teacher["flops"] > _LARGE_FLOPS
         return "head" if general and teacher["has_head"] and not trains else "all"
 
     def distill_options(self) -> Json:

@@ -88,6 +88,7 @@ def report(job: Job) -> Json:
         "scores": scores,
         "gain": evaluated["gain"],
         "int8": {key: value for key, value in everything.get("quantize", {}).items() if key != "files"},
+        "considered": job.settings["considered"],
         "unreadable": len(data["unreadable"]),
         "notes": said,
     }
@@ -95,7 +96,8 @@ def report(job: Job) -> Json:
     test, items = Images(job.inputs["data"], "test"), read_items(job.context["source"])
     logits = np.load(job.inputs[_files(job)[delivered["precision"]][0]] / f"{delivered['precision']}-test.npy")
     probabilities = softmax(logits / delivered["confidence"]["temperature"], axis=1)
-    names = [items[position].name.removeprefix(job.context["root"]).lstrip("/\\") for position in test.positions]
+    chosen_items = (items[position] for position in test.positions)
+    names = [job.context["names"][item.file] + item.place for item in chosen_items]
     answers = [
         (name, data["classes"][row.argmax()], float(row.max()), data["classes"][label])
         for name, row, label in zip(names, probabilities, test.labels, strict=True)
@@ -111,7 +113,6 @@ def report(job: Job) -> Json:
         "data": data,
         "problems": problems,
         "recipe": job.settings["recipe"],
-        "considered": job.settings["considered"],
     }
     html = page.render(facts | extras, everything, job.inputs, job.settings["graph"], test, names, probabilities)
     (job.out / "report.html").write_bytes(html.encode(errors="replace"))

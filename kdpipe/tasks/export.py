@@ -54,7 +54,8 @@ def _keep(job: Job, precision: str, content: bytes) -> Json:
 
 
 def quantize(job: Job) -> Json:
-    content, facts = Search(job, Machine.of(job)).run()
+    Machine.of(job)
+    content, facts = Search(job).run()
     if content is None and job.settings["required"]:
         raise KdpipeError(f"The student cannot be quantised: {facts['error']}")
     return facts | {"files": {"int8": _keep(job, "int8", content)} if content else {}}

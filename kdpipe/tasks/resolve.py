@@ -31,7 +31,8 @@ def machine(job: Job) -> Json:
 
 
 def models(job: Job) -> Json:
-    settings, networks, facts = job.settings, {}, {}
+    settings, networks = job.settings, {}
+    facts: Json = {}
     for role in ("student", "teacher"):
         if settings[role]:
             networks[role], about = settle(role, settings[role], job)

@@ -35,7 +35,7 @@ def train(job: Job) -> Json:
         layers.freeze_stem(network)
     name, options, views, teacher = settings["method"], settings["options"], settings.get("views"), Teaching()
     if "targets" in job.inputs and _cannot_see(job):
-        name, options, views = "labels", settings["fallback"]["options"], None
+        name, options, views = settings["fallback"]["method"], settings["fallback"]["options"], None
         notes.append(
             "The default teacher cannot tell these classes apart, so the student learnt from the labels alone."
         )
@@ -47,7 +47,7 @@ def train(job: Job) -> Json:
             live = FrozenTeacher(load(job, "teacher"), about, machine, images, passes, job).fastest
         teacher = teaching(job.inputs["targets"], about["has_head"], machine.device, live)
     torch.manual_seed(settings["schedule"]["seed"])  # for the method's own modules, whatever was built before
-    method = method_named(name)(network, teacher, options)
+    method = method_named(name)(network, teacher, options | {"early_size": settings["early_size"]})
     val = Images(job.inputs["frames"], "val")
     return fit(job, method, machine.for_cost(job.context["flops"]), val, views) | {"notes": notes}
 

@@ -122,7 +122,7 @@ def targets(job: Job) -> Json:
         checks.refuse_near_chance(logits, labels, settings["origin"])
     np.savez(job.out / "head.npz", weight=weight, bias=bias, centre=features.mean(0))
 
-    augmentation = Augmentation(**settings["augmentation"] or {})
+    augmentation = Augmentation(**settings["augmentation"])
     for view, label in enumerate(_view_labels(settings["views"])):
         path, known = view_file(job.out, view), view_file(earlier, view)
         store_outputs(job, path, lambda views: frozen.fastest(views), size, train, label, augmentation, view, known)

@@ -17,9 +17,7 @@ _CAUSES = {
         "the weights are those of an untrained model",
     ),
     "trained": ("it was trained too briefly or too fast: raise teacher.epochs, or lower teacher.lr",),
-    "pretrained": (
-        'its features do not show the difference: try "finetune": {"layers": "all"}, or a larger image_size',
-    ),
+    "adapted": ('its features do not show the difference: try "finetune": {"layers": "all"}, or a larger image_size',),
 }
 
 
@@ -35,7 +33,9 @@ def refuse_near_chance(logits: Array, labels: Array, origin: str) -> None:
             f"The teacher scores {score:.1%} on validation images, and chance is {1 / logits.shape[1]:.1%}. "
             "To go on all the same, set teacher.check to false. Likely causes:"
         )
-        raise InputError(bullets(heading, [*_CAUSES[origin], "the labels do not follow from the images"]))
+        raise InputError(
+            bullets(heading, [*_CAUSES.get(origin, _CAUSES["weights"]), "the labels do not follow from the images"])
+        )
 
 
 def refuse_other_order(logits: Array, labels: Array, classes: list[str]) -> None:

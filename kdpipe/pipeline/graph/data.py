@@ -1,0 +1,62 @@
+"""The stages that decode images."""
+
+import math
+
+from kdpipe.data import notes
+from kdpipe.errors import InputError, did_you_mean, some
+from kdpipe.files import Json
+from kdpipe.pipeline.graph.state import Graph
+from kdpipe.pipeline.stage import Stage
+from kdpipe.specs.model import Spec
+from kdpipe.specs.recipe import PHOTO_SIDE
+
+
+def _decoding(spec: Spec, *splits: str) -> Json:
+    data = spec.data
+    sizes = [[PHOTO_SIDE] * 2, *filter(None, (data.image_size, spec.teacher.image_size))]
+    height, width = data.image_size or (1, 1)
+    return {
+        "largest": [max(sides) for sides in zip(*sizes, strict=True)],
+        "fit": data.fit,
+        "aspect": height / width if data.fit == "crop" else None,
+        "skip_unreadable": data.skip_unreadable,
+        "shares": {split: getattr(data, f"{split}_fraction") for split in splits},
+    }
+
+
+def read(graph: Graph) -> None:
+    spec, (content, context) = graph.spec, graph.inputs.main()
+    data = graph.settle(Stage("data", "data:main", content | _decoding(spec, "val", "test"), context=context))
+    graph.images |= data["images"]
+    graph.notes += notes.problems(data)
+    _check_recall_gates(spec, data)
+
+    def read_other(name: str, setting: str, listed: tuple[Json, Json], decoding: Json) -> Json:
+        facts = graph.settle(Stage(name, "data:extra", listed[0] | decoding, graph.named("data"), context=listed[1]))
+        graph.notes += [f"{setting}: {note}" for note in notes.problems(facts)]
+        return facts
+
+    if spec.data.unlabeled and spec.needs_teacher:
+        listed, decoding = graph.inputs.unlabeled(spec.data.unlabeled), _decoding(spec) | {"shape": data["shape"]}
+        graph.images["unlabeled"] = read_other("unlabeled", "data.unlabeled", listed, decoding)["images"]["train"]
+    if spec.teacher.data and spec.needs_teacher:
+        read_other("teacher_data", "teacher.data", graph.inputs.teacher_data(spec.teacher.data), _decoding(spec, "val"))
+
+
+def _check_recall_gates(spec: Spec, data: Json) -> None:
+    classes, asked = data["classes"], spec.gates.min_recall
+    names = list(asked) if isinstance(asked, dict) else [] if asked is None else classes
+    tested = dict(zip(classes, data["counts"]["test"], strict=True))
+    if unknown := [name for name in names if name not in tested]:
+        raise InputError(f'gates.min_recall: there is no class "{unknown[0]}".{did_you_mean(unknown[0], classes)}')
+    if missing := [name for name in names if not tested[name]]:
+        raise InputError(f"gates.min_recall cannot be checked: the test split has no images of {some(missing)}.")
+
+
+def plan_frames(graph: Graph) -> None:
+    stored = graph.facts["data"]["shape"]
+    shape = [*graph.about("student")["blueprint"]["size"], stored[2]]
+    if shape != stored:
+        settings, context = {"shape": shape, "fit": graph.spec.data.fit}, graph.stages["data"].context
+        disk = (graph.images["val"] + graph.images["test"]) * math.prod(shape)
+        graph.add(Stage("frames", "data:frames", settings, graph.named("data"), context=context, disk=disk))

@@ -1,0 +1,90 @@
+"""Small data sets, specs and real processes for the tests."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+
+import numpy as np
+from PIL import Image
+
+CLASSES = ("blue", "green", "red")
+KDPIPE = [sys.executable, "-m", "kdpipe"]
+
+
+def picture(label, seed, side=24):
+    """Smooth random blobs, tinted by class: easy to learn, and no two alike."""
+    random = np.random.default_rng([CLASSES.index(label), seed])
+    blobs = Image.fromarray(random.integers(0, 170, (6, 6, 3), np.uint8)).resize((side, side), Image.BICUBIC)
+    tint = np.zeros(3, int)
+    tint[2 - CLASSES.index(label)] = 70
+    return Image.fromarray((np.asarray(blobs) + tint).clip(0, 255).astype(np.uint8))
+
+
+def save(image, path, **options):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    image.save(path, **options)
+    return path
+
+
+def photos(root, count=40, side=24, start=0, classes=CLASSES):
+    for label in classes:
+        for seed in range(start, start + count):
+            save(picture(label, seed, side), root / label / f"{label}{seed}.png")
+    return root
+
+
+def merged(base, changes):
+    both = {k: merged(base[k], v) for k, v in changes.items() if isinstance(v, dict) and isinstance(base.get(k), dict)}
+    return base | changes | both
+
+
+SPEC = {
+    "data": {"path": "photos", "augment": True},
+    "teacher": {"model": "cifar_resnet8", "epochs": 3, "batch_size": 16},
+    "student": {"model": "lenet5_half"},
+    "distill": {"epochs": 4, "batch_size": 16, "views": 2},
+    "export": {"int8": False},
+}
+
+
+def write_spec(folder, teacher=None, **changes):
+    spec = merged(SPEC, changes) | ({"teacher": teacher} if teacher else {})
+    (folder / "spec.json").write_text(json.dumps(spec))
+    return folder / "spec.json"
+
+
+def ran(result):
+    assert result.status in ("ok", "gate_missed"), result.error
+    return {stage.name for stage in result.stages if stage.state != "cached"}
+
+
+def stage_folder(folder, name):
+    """The newest build of a stage in a project's store."""
+    return max(folder.glob(f".kdpipe/stages/{name}-*"), key=lambda path: (path / "manifest.json").stat().st_mtime_ns)
+
+
+def facts(folder, name):
+    return json.loads((stage_folder(folder, name) / "facts.json").read_bytes())
+
+
+def start(*arguments, cwd, env=None, **options):
+    environment = os.environ | (env or {})
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    return subprocess.Popen([*KDPIPE, *map(str, arguments)], cwd=cwd, env=environment, **pipes, **options)
+
+
+def command(*arguments, cwd, **options):
+    process = start(*arguments, cwd=cwd, **options)
+    out, err = process.communicate(timeout=240)
+    assert "Traceback" not in err, err
+    return subprocess.CompletedProcess(arguments, process.returncode, out, err)
+
+
+def wait_for(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "waited in vain"
+        time.sleep(0.01)
+    return value

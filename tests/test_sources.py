@@ -1,0 +1,211 @@
+"""Each form of the same images must give the same data as clean class folders."""
+
+import gzip
+import io
+import json
+import shutil
+import struct
+import unicodedata
+
+import numpy as np
+import pyarrow
+import pyarrow.parquet
+import pytest
+from helpers import CLASSES, facts, photos, picture, save
+
+from kdpipe import InputError
+
+COUNT = 12
+ROWS = [(f"{label}/{label}{seed}.png", label) for label in CLASSES for seed in range(COUNT)]
+
+
+@pytest.fixture
+def fingerprint(session, tmp_path):
+    def _fingerprint(path, **settings):
+        result = session.run({"data": {"path": path, **settings}}, store=tmp_path / ".kdpipe", until="data")
+        assert result.status == "ok", result.error
+        shown = facts(tmp_path, "data")
+        shutil.rmtree(tmp_path / ".kdpipe")
+        return shown["fingerprint"]
+
+    return _fingerprint
+
+
+@pytest.fixture
+def clean(tmp_path):
+    return photos(tmp_path / "clean", COUNT, side=32)
+
+
+def arrays(seeds=range(COUNT)):
+    images = [np.asarray(picture(label, seed, 32)) for label in CLASSES for seed in seeds]
+    return np.stack(images), np.repeat(CLASSES, len(seeds))
+
+
+def test_wrappers_nesting_litter_and_links_change_nothing(fingerprint, clean, tmp_path):
+    root = tmp_path / "messy" / "archive (1)" / "données"
+    shutil.copytree(clean / "red", root / "warm" / "very" / "red")
+    shutil.copytree(clean / "green", root / "cool" / "green")
+    (root / "cool" / "blue").symlink_to(clean / "blue")
+    (root / "cool/green/green0.png").rename(root / "cool/green/写真 #1, 'ok'.PNG")
+    (root / "cool/green/green1.png").rename(root / "cool/green/no extension")
+    for litter in ("__MACOSX/red/._a.png", "cool/green/._b.png", "cool/green/Thumbs.db", ".DS_Store", "warm/notes.txt"):
+        (root / litter).parent.mkdir(parents=True, exist_ok=True)
+        (root / litter).write_bytes(b"\0\5\x16\7")
+    save(picture("red", 99), root / "cool/green/.ipynb_checkpoints/a.png")
+    assert fingerprint(tmp_path / "messy") == fingerprint(clean)
+
+
+@pytest.mark.parametrize("names", [("Train", "VALID", "Testing"), ("training_set", "validation", "test-images")])
+def test_split_folders_under_their_usual_names(session, tmp_path, names):
+    for number, name in enumerate(names):
+        photos(tmp_path / name, 6 - number, start=10 * number, classes=CLASSES[number == 1 :])
+    found = session.inspect(tmp_path)
+    assert found["counts"] == {"train": [6, 6, 6], "val": [0, 5, 5], "test": [4, 4, 4]}
+    assert found["cut"] == []
+
+
+def test_a_class_may_be_called_train_and_accents_have_one_spelling(session, clean):
+    (clean / "red").rename(clean / "train")
+    (clean / "blue").rename(clean / unicodedata.normalize("NFD", "vélo"))
+    assert session.inspect(clean)["classes"] == ["green", "train", "vélo"]
+
+
+def test_ambiguous_nesting_asks_for_the_setting(session, tmp_path):
+    for label in CLASSES:
+        for year in (2025, 2026):
+            for seed in range(3):
+                save(picture(label, year * 10 + seed), tmp_path / label / str(year) / f"{seed}.png")
+    with pytest.raises(InputError, match=r"data\.class_folders"):
+        session.inspect(tmp_path)
+    assert session.inspect(tmp_path, {"data.class_folders": "top"})["classes"] == list(CLASSES)
+
+
+def test_link_loops_are_refused(session, clean):
+    (clean / "red" / "again").symlink_to(clean)
+    with pytest.raises(InputError, match="loop"):
+        session.inspect(clean)
+
+
+def lines(form, header=""):
+    return header + "".join(
+        form.format(p=p, back=p.replace("/", "\\"), l=label, id=p.split("/")[1][:-4]) for p, label in ROWS
+    )
+
+
+LISTS = {
+    "plain.csv": lines("{p},{l}\n", "path,label\n"),
+    "bare.csv": lines("{p}, {l}\n"),
+    "excel.csv": lines('"{back}";{l};;\r\n;;;\r\n', "\ufeffMy photos;;;\r\n\r\nDatei;Klasse;;\r\n"),
+    "swapped.tsv": lines("{l}\t./{p}\tme\n", "Class\tFile name\tphotographer\n"),
+    "spaces.txt": lines("{p} {l}\n"),
+    "ids.csv": lines("{id},{l}\r", "id,label\r"),
+    "elsewhere.csv": lines("C:\\Users\\me\\clean\\{back},{l}\n", "sep=,\nfile,label\n"),
+}
+
+
+@pytest.mark.parametrize("name", LISTS)
+def test_label_lists(fingerprint, clean, name):
+    expected = fingerprint(clean)
+    (clean / name).write_bytes(LISTS[name].encode())
+    assert fingerprint(clean / name) == expected
+
+
+def test_ambiguous_columns_are_named_and_can_be_chosen(session, fingerprint, clean):
+    (clean / "l.csv").write_text(lines("{p},{l},x\n", "file,fine,coarse\n"))
+    with pytest.raises(InputError, match=r"(?s)data\.columns\.label.*2: fine.*3: coarse"):
+        session.inspect(clean / "l.csv")
+    assert fingerprint(clean / "l.csv", columns={"label": "fine"}) == fingerprint(clean)
+
+
+def test_a_row_without_a_label_is_named(session, clean):
+    (clean / "l.csv").write_text(lines("{p},{l}\n") + "red/red0.png,\n")
+    with pytest.raises(InputError, match="line 37: no label"):
+        session.inspect(clean / "l.csv")
+
+
+def test_split_and_group_columns(session, clean):
+    rows = [f"{p},{label},{'Test' if i % COUNT < 3 else 'train'},{i // 3}" for i, (p, label) in enumerate(ROWS)]
+    (clean / "l.csv").write_text("\n".join(["file,label,split,group", *rows]))
+    counts = session.inspect(clean / "l.csv")["counts"]
+    assert counts["test"] == [3, 3, 3]
+    assert all(count in (3, 6) for count in counts["val"])
+
+
+@pytest.mark.parametrize("change", [lambda x: x, lambda x: x / 255, lambda x: x.transpose(0, 3, 1, 2).astype(int)])
+def test_npz(fingerprint, clean, tmp_path, change):
+    x, y = arrays()
+    np.savez(tmp_path / "a.npz", x_train=change(x), y_train=y)
+    assert fingerprint(tmp_path / "a.npz") == fingerprint(clean)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ({"images": np.zeros((3, 8, 8))}, "needs both x_train"),
+        ({"x_train": np.zeros((3, 8, 8)), "y_train": np.zeros(2)}, "3 images and 2 labels"),
+        ({"x_train": -np.ones((3, 8, 8)), "y_train": np.zeros(3)}, "not normalised"),
+        ({"x_train": np.array([{}]), "y_train": np.zeros(1)}, "Python objects"),
+        ({"x_train": np.zeros((10_001, 8, 8), "u1"), "y_train": np.arange(10_001)}, "Too many classes"),
+    ],
+)
+def test_bad_npz(session, tmp_path, content, message):
+    np.savez(tmp_path / "a.npz", **content)
+    with pytest.raises(InputError, match=message):
+        session.inspect(tmp_path / "a.npz")
+
+
+def test_parquet(fingerprint, clean, tmp_path):
+    table = pyarrow.table(
+        {
+            "image": [{"bytes": (clean / path).read_bytes(), "path": path} for path, _ in ROWS],
+            "label": [CLASSES[::-1].index(label) for _, label in ROWS],
+        },
+        metadata={"huggingface": json.dumps({"info": {"features": {"label": {"names": CLASSES[::-1]}}}})},
+    )
+    (tmp_path / "set" / "data").mkdir(parents=True)
+    for shard, part in enumerate((table[:20], table[20:])):
+        pyarrow.parquet.write_table(part, tmp_path / f"set/data/train-0000{shard}-of-00002.parquet", row_group_size=7)
+    assert fingerprint(tmp_path / "set") == fingerprint(clean)
+
+
+def test_cifar_batches(fingerprint, tmp_path):
+    (tmp_path / "bin").mkdir()
+    (tmp_path / "bin/batches.meta.txt").write_text("\n".join(CLASSES) + "\n\n")
+    for name, split, seeds in (("data_batch_1", "train", range(COUNT)), ("test_batch", "test", range(50, 53))):
+        records = (
+            bytes([CLASSES.index(y)]) + x.transpose(2, 0, 1).tobytes() for x, y in zip(*arrays(seeds), strict=True)
+        )
+        (tmp_path / f"bin/{name}.bin").write_bytes(b"".join(records))
+        photos(tmp_path / "folders" / split, len(seeds), 32, seeds[0])
+    assert fingerprint(tmp_path / "bin") == fingerprint(tmp_path / "folders")
+
+
+def test_idx_with_numbers_in_numeric_order(session, fingerprint, tmp_path):
+    x, y = arrays()[0][..., 0], np.repeat([2, 10, 1], COUNT).astype("u1")
+    (tmp_path / "idx").mkdir()
+    for name, values in (("train-images-idx3-ubyte.gz", x), ("train-labels-idx1-ubyte.gz", y)):
+        header = struct.pack(f">HBB{values.ndim}I", 0, 8, values.ndim, *values.shape)
+        (tmp_path / "idx" / name).write_bytes(gzip.compress(header + values.tobytes()))
+    np.savez(tmp_path / "a.npz", x_train=x, y_train=y)
+    assert fingerprint(tmp_path / "idx") == fingerprint(tmp_path / "a.npz")
+    assert session.inspect(tmp_path / "idx")["classes"] == ["1", "2", "10"]
+
+
+def test_unreadable_images_are_listed_together_or_skipped(session, fingerprint, clean, tmp_path):
+    expected, whole = fingerprint(clean), io.BytesIO()
+    picture("red", 77, 200).save(whole, "JPEG")
+    for name, content in {"empty.png": b"", "text.jpg": b"<html>", "cut.jpg": whole.getvalue()[:2000]}.items():
+        (clean / "red" / name).write_bytes(content)
+    (clean / "red" / "gone.jpg").symlink_to("nowhere")
+    result = session.run({"data": {"path": clean}}, store=tmp_path / "store")
+    assert result.status == "invalid"
+    assert all(word in result.error for word in ("empty.png", "text.jpg", "cut.jpg", "gone.jpg", "skip_unreadable"))
+    assert fingerprint(clean, skip_unreadable=True) == expected
+
+
+def test_a_class_without_training_images_is_refused(session, tmp_path):
+    photos(tmp_path / "train", 5)
+    photos(tmp_path / "test", 2, start=20)
+    (tmp_path / "test/red").rename(tmp_path / "test/Red")
+    with pytest.raises(InputError, match='no training images: Red. Did you mean "red"'):  # noqa: RUF043
+        session.inspect(tmp_path)
