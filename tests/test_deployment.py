@@ -22,7 +22,12 @@ from kdpipe.models.build import load
 from kdpipe.report import verdict
 
 INT8 = {"student": {"model": "cifar_resnet8"}, "baseline": False, "data": {"image_size": [20, 28], "fit": "crop"}}
-WITHOUT_KDPIPE = "import runpy, sys; sys.modules.update(torch=None, kdpipe=None); sys.argv.pop(0); runpy.run_path(sys.argv[0], run_name='__main__')"
+WITHOUT_KDPIPE = """
+import runpy, sys
+sys.modules.update(torch=None, kdpipe=None)
+del sys.argv[0]
+runpy.run_path(sys.argv[0], run_name="__main__")
+"""
 
 
 @pytest.fixture(scope="module")
@@ -164,7 +169,7 @@ def test_an_automatic_student_fits_the_budget_or_says_what_would(session, projec
 
     session.run(project / "spec.json", until="budget")
     names = [Classifier(path).metadata["architecture"] for path in (project / "runs/spec/candidates").glob("*.onnx")]
-    slow = {name: dict.fromkeys(("p50", "p95"), 2 if "lenet" in name else 60) for name in names}
+    slow = {name: dict.fromkeys(("p50", "p95"), 2 if "lenet5" in name else 60) for name in names}
     (project / "pi.json").write_text(json.dumps({"hardware": "A slow board", "latency_ms": slow}))
     planned = session.plan(
         write_spec(project, **auto, gates={"max_latency_ms": 50}, export={"device_timings": "pi.json"})

@@ -5,12 +5,14 @@ import json
 import os
 import resource
 import shutil
-import socket
 import struct
 import subprocess
 import sys
+import threading
 import zlib
 from collections import namedtuple
+from functools import partial
+from http.server import HTTPServer, SimpleHTTPRequestHandler
 
 import numpy as np
 import pytest
@@ -50,10 +52,12 @@ def test_too_little_disk_is_found_before_starting(session, project, monkeypatch)
 
 def test_a_failed_download_gives_one_message(project):
     write_spec(project, teacher={"model": "timm:test_resnet.r160_in1k"})
-    with socket.socket() as closed:
-        closed.bind(("127.0.0.1", 0))
-        hub = {"HF_ENDPOINT": f"http://127.0.0.1:{closed.getsockname()[1]}", "HF_HOME": str(project / "hub")}
+    (project / "empty").mkdir()
+    with HTTPServer(("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=project / "empty")) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        hub = {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HOME": str(project / "hub")}
         done = command("run", "spec.json", "--json", cwd=project, env=hub)
+        server.shutdown()
     result = json.loads(done.stdout)
     assert (done.returncode, result["status"]) == (1, "failed")
     assert "Could not download the pretrained weights of timm:test_resnet" in result["error"]

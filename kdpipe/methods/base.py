@@ -13,7 +13,6 @@ from kdpipe.models.network import Network
 from kdpipe.specs.catalog import INIT_METHODS, METHODS
 
 Losses = dict[str, Tensor]
-_EARLY_SHARE = 0.6
 
 
 @dataclass
@@ -52,10 +51,8 @@ class Method(nn.Module):
         """Taken in turn on each batch, each with its own optimiser."""
         return [Update(self, self.losses)]
 
-    def logits(self, batch: Batch, progress: float) -> Tensor:
-        """The network's, at a smaller and cheaper size early on if the recipe has one."""
-        early = self.options.get("early_size") if progress < _EARLY_SHARE else None
-        logits: Tensor = self.network(batch.images(tuple(early) if early else self.network.size))
+    def logits(self, batch: Batch) -> Tensor:
+        logits: Tensor = self.network(batch.images(self.network.size))
         return logits.float()
 
 

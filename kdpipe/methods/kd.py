@@ -28,7 +28,7 @@ class SoftTargets(Method):
 
     def losses(self, batch: Batch, progress: float) -> Losses:
         assert self.teacher.outputs
-        logits, (taught, features) = self.logits(batch, progress), self.teacher.outputs(batch)
+        logits, (taught, features) = self.logits(batch), self.teacher.outputs(batch)
         labelled = batch.labels >= 0
         alpha = torch.where(labelled, self.options["alpha"], 1.0)
         if self.options["labels_overrule"]:

@@ -14,4 +14,4 @@ def label_losses(logits: Tensor, labels: Tensor, smoothing: float = 0.0) -> Tens
 
 class Labels(Method):
     def losses(self, batch: Batch, progress: float) -> Losses:
-        return {"labels": label_losses(self.logits(batch, progress), batch.labels, self.options["smoothing"]).mean()}
+        return {"labels": label_losses(self.logits(batch), batch.labels, self.options["smoothing"]).mean()}

@@ -87,15 +87,6 @@ def _working(role: str, blueprint: Blueprint, wish: Json, job: Job) -> Network:
     return network
 
 
-def _takes_any_size(network: Network) -> bool:
-    try:
-        with torch.no_grad():
-            network(network.example(1)[..., : network.size[0] // 2, : network.size[1] // 2])
-    except Exception:  # a fixed size is enforced in many ways
-        return False
-    return True
-
-
 def _cost(network: Network) -> Json:
     with FlopCounterMode(display=False) as counter:
         network(network.example(1))
@@ -108,7 +99,6 @@ def _cost(network: Network) -> Json:
         "flops": max(flops, 1),
         "convolutional": 2 * sum(n for op, n in by_operation.items() if "convolution" in str(op)) > flops,
         "parameters": sum(parameter.numel() for parameter in network.parameters()),
-        "any_size": _takes_any_size(network),
         "has_head": head is not None,
         "width": head.in_features if head else network.blueprint.classes,
     }

@@ -119,13 +119,9 @@ def freeze_all_but_last_blocks(network: Network, count: int = 2) -> None:
     layers = trace(network)
     names = [layer.name for layer in layers]
 
-    def is_block(name: str) -> bool:
-        parent, _, own = name.rpartition(".")
-        module = network.body.get_submodule(name)
-        kinds = [type(child) for child in network.body.get_submodule(parent).children()]
-        return own.isdigit() and any(module.children()) and kinds.count(type(module)) > 1
-
-    blocks = [name for name in names if is_block(name)]
+    blocks = [
+        name for name in names if name.rpartition(".")[2].isdigit() and any(network.body.get_submodule(name).children())
+    ]
     innermost = [name for name in blocks if not any(other.startswith(f"{name}.") for other in blocks)]
     if len(innermost) <= count:
         raise InputError('finetune.layers: this teacher is not made of repeated blocks. Use "head" or "all".')

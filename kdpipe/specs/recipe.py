@@ -19,9 +19,8 @@ _EFFICIENTNET = "timm:efficientnet_lite0.ra_in1k"
 @dataclass(frozen=True)
 class Effort:
     teacher: str
-    teacher_side: int
     student: str
-    student_side: int
+    side: int
     teacher_flops: float
     student_flops: float
     """Forward work to spend on stored views, and on training one student."""
@@ -30,12 +29,12 @@ class Effort:
 
 
 EFFORTS = {
-    "fast": Effort(_CONVNEXT, 160, _MOBILENET_V4, 128, 2.5e13, 1.5e12, 3, 15),
-    "default": Effort(_CONVNEXT, 224, _MOBILENET_V4, 192, 1.0e14, 7e12, 6, 30),
-    "best": Effort(_VIT, 224, _EFFICIENTNET, 224, 4e14, 3e13, 12, 60),
+    "fast": Effort(_CONVNEXT, _MOBILENET_V4, 160, 2.5e13, 2e12, 3, 15),
+    "default": Effort(_CONVNEXT, _MOBILENET_V4, 224, 8e13, 1e13, 6, 30),
+    "best": Effort(_VIT, _MOBILENET_V4, 224, 4e14, 4e13, 12, 60),
 }
 _LARGE_FLOPS = 1e9
-_SPEEDS = {"cuda": 8.0, "mps": 3.0, "cpu bfloat16": 1.0, "cpu": 0.6}
+_SPEEDS = {"cuda": 8.0, "mps": 3.0, "cpu bfloat16": 1.0, "cpu": 0.4}
 
 # Architectures for an automatic student, with their published ImageNet top-1, and about what each size costs of it.
 _CANDIDATES = {
@@ -66,18 +65,19 @@ class Recipe:
         kind = self.hardware["device"]
         return _SPEEDS["cpu bfloat16" if kind == "cpu" and self.hardware["bfloat16"] else kind]
 
-    def _usual_size(self, model: str, data: Json, photo_side: int, tiny_side: int) -> list[int]:
+    def _usual_size(self, model: str, data: Json) -> list[int]:
         native = data["sizes"]["median"]
         tiny = max(native) <= TINY_SIDE
         if is_published(model) or model_kind(model) == "onnx":
-            return [tiny_side if tiny else photo_side] * 2
+            if tiny:
+                return [self.effort.side // 64 * 32] * 2
+            return [self.effort.side - (32 if self.speed < 1 else 0)] * 2
         if tiny:
             return list(native)
         return [32 if model.startswith(("lenet", "mlp")) else 64] * 2
 
     def student_size(self, model: str) -> list[int]:
-        side = self.effort.student_side
-        return self.spec.data.image_size or self._usual_size(model, self.data, side, side // 2)
+        return self.spec.data.image_size or self._usual_size(model, self.data)
 
     def teacher_size(self, model: str, data: Json) -> list[int]:
         """`data` is what the teacher learns from."""
@@ -86,7 +86,7 @@ class Recipe:
             return [32, 32] if self.spec.teacher.data or max(data["sizes"]["median"]) > 32 else data["sizes"]["median"]
         if self.spec.data.image_size and not published and model_kind(model) != "onnx":
             return self.spec.data.image_size
-        return self._usual_size(model, data, self.effort.teacher_side, self.effort.teacher_side // 2)
+        return self._usual_size(model, data)
 
     def candidates(self) -> list[Json]:
         """For an automatic student, the most promising first."""
@@ -128,12 +128,6 @@ class Recipe:
         # A large general model is easily spoilt; a small one has far to go.
         return schedule | {"lr": asked.lr or schedule["lr"] * (0.2 if flops > _LARGE_FLOPS else 4)}
 
-    def early_size(self, student: Json, pretrained: bool, augmentation: Json) -> list[int] | None:
-        """A smaller size for the first part of training. Where crops are unsafe, fine detail may be what counts."""
-        size = student["blueprint"]["size"]
-        suits = pretrained and augmentation["crop"] and student["any_size"] and min(size) >= 160
-        return [32 * round(side * 5 / 7 / 32) for side in size] if suits else None
-
     def views(self, flops: int, images: int, augmentation: Json) -> int:
         """How many views of each image the teacher can afford to see, and how many differ."""
         affordable = round(self.effort.teacher_flops * self.speed / (flops * images))
@@ -156,6 +150,6 @@ class Recipe:
         return {
             "temperature": distill.temperature or 4.0,
             "alpha": 0.9 if distill.alpha is None else distill.alpha,
-            "features": (8.0 if transferred else 0.0) if distill.features is None else distill.features,
+            "features": (20.0 if transferred else 0.0) if distill.features is None else distill.features,
             "labels_overrule": transferred if distill.labels_overrule is None else distill.labels_overrule,
         }

@@ -47,7 +47,7 @@ def train(job: Job) -> Json:
             live = FrozenTeacher(load(job, "teacher"), about, machine, images, passes, job).fastest
         teacher = teaching(job.inputs["targets"], about["has_head"], machine.device, live)
     torch.manual_seed(settings["schedule"]["seed"])  # for the method's own modules, whatever was built before
-    method = method_named(name)(network, teacher, options | {"early_size": settings["early_size"]})
+    method = method_named(name)(network, teacher, options)
     val = Images(job.inputs["frames"], "val")
     return fit(job, method, machine.for_cost(job.context["flops"]), val, views) | {"notes": notes}
 

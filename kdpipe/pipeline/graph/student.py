@@ -14,7 +14,6 @@ def plan(graph: Graph) -> None:
     start = {"blueprint": about["blueprint"], "pretrained": graph.pretrained_student}
     if graph.spec.init:
         _plan_init(graph, graph.spec.init, start)
-    start["early_size"] = graph.defaults.early_size(about, graph.pretrained_student, graph.augmentation)
     _plan_distill(graph, start)
     if graph.spec.baseline:
         _plan_baseline(graph, start)
