@@ -40,7 +40,8 @@ def main():
             print(
                 f"| {student.partition('.')[0]} | {full['top1']:.1%} to {small['top1']:.1%} "
                 f"| {full['size_mb']:.1f} to {small['size_mb']:.1f} "
-                f"| {full['latency']['p50']:.2f} to {small['latency']['p50']:.2f} | {result.details['int8']['recipe']} |",
+                f"| {full['latency']['p50']:.2f} to {small['latency']['p50']:.2f} "
+                f"| {result.details['int8']['recipe']} |",
                 flush=True,
             )
 

@@ -47,7 +47,7 @@ class Run:
         self._before = records.last_stages(store, name)
         self._states: dict[Stage, StageResult] = {}
         self._forced: set[Stage] = set()
-        self._recording = False
+        self._recording = self._present = False
         self._writing = contextlib.ExitStack()
 
     def plan(self) -> Result:
@@ -96,8 +96,10 @@ class Run:
             self._deliver({stage.name: self.store.folder(stage.id) for stage in stages}, last)
 
     def _start_writing(self) -> None:
-        self.store.create()
-        self._writing.enter_context(records.present(self.store))
+        if not self._present:
+            self.store.create()
+            self._writing.enter_context(records.present(self.store))
+            self._present = True
 
     def _settle(self, stage: Stage) -> None:
         """The planner needs this stage's facts before it can go on."""

@@ -81,6 +81,7 @@ def _listen(requests: TextIO, pending: "queue.SimpleQueue[Json]", stopping: thre
             if line == "stop\n":
                 stopping.set()
             else:
+                stopping.clear()  # a Ctrl-C between stages was meant for something else
                 pending.put(json.loads(line))
     finally:
         os._exit(0)  # the pipe closes when the parent ends, however it ends
