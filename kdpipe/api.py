@@ -7,9 +7,8 @@ import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
-from kdpipe.device import predict as device
 from kdpipe.errors import InputError, KdpipeError, did_you_mean
 from kdpipe.files import write_json
 from kdpipe.pipeline import cleanup
@@ -21,6 +20,9 @@ from kdpipe.pipeline.store import Store
 from kdpipe.results import Result, Status
 from kdpipe.specs.load import SpecSource, load
 from kdpipe.specs.model import Spec
+
+if TYPE_CHECKING:  # imported only when needed, since NumPy would add a third to a cached run
+    from kdpipe.device.predict import Classifier
 
 PathLike = str | os.PathLike[str]
 Overrides = Mapping[str, Any] | None
@@ -85,11 +87,12 @@ class Session:
         except InputError as error:
             return Result("invalid", error=str(error))
         folder, results = _absolute(out or project.base / "runs" / project.name), []
+        forced: set[str] = set()
         for cell, each in project.cells.items():
             name = f"{project.name}/{cell}" if cell else project.name
             if cell:
                 self._display.say(name)
-            results.append(action(Run(each, name, opened, folder / cell, host, self._display, until, force)))
+            results.append(action(Run(each, name, opened, folder / cell, host, self._display, until, force, forced)))
             if results[-1].status == "interrupted":
                 break
         if "" in project.cells:
@@ -172,8 +175,10 @@ class Prediction:
     probability: float
 
 
-def open_model(model: PathLike) -> device.Classifier:
+def open_model(model: PathLike) -> "Classifier":
     """`model` is a spec, an output folder, a bundle or an ONNX file that kdpipe wrote."""
+    from kdpipe.device.predict import Classifier
+
     path = _absolute(model)
     if path.suffix == ".json":
         project = load(path)
@@ -182,15 +187,17 @@ def open_model(model: PathLike) -> device.Classifier:
     if file is None:
         raise InputError(f"There is no delivered model at {path}. Finish a run first, or name the .onnx file.")
     try:
-        return device.Classifier(file)
+        return Classifier(file)
     except Exception:  # onnxruntime's errors share no base class
         raise InputError(f"{file} is not a model that kdpipe exported.") from None
 
 
 def predict(model: PathLike, images: Sequence[PathLike]) -> list[Prediction]:
     """Classifies files and folders. See `open_model` for `model`."""
+    from kdpipe.device.predict import find_images
+
     classifier, predictions = open_model(model), []
-    for path in device.find_images([Path(each) for each in ([images] if isinstance(images, str) else images)]):
+    for path in find_images([Path(each) for each in ([images] if isinstance(images, str) else images)]):
         try:
             predictions.append(Prediction(path, *classifier.classify(path)))
         except Exception as error:  # Pillow's decoders raise many kinds

@@ -9,7 +9,6 @@ from typing import Any
 import click
 
 from kdpipe import __version__, api, summary
-from kdpipe.device.predict import print_predictions
 from kdpipe.errors import InputError, KdpipeError, explain
 from kdpipe.results import Result
 from kdpipe.specs.load import parse_override
@@ -105,6 +104,8 @@ def inspect(path: str, as_json: bool, overrides: dict[str, Any]) -> None:
 @click.argument("images", nargs=-1, required=True, type=Path)
 def predict(model: str, images: tuple[Path, ...]) -> int:
     """Classify files and folders. MODEL is a spec, an output folder or an ONNX file."""
+    from kdpipe.device.predict import print_predictions
+
     return 2 if print_predictions(api.open_model(model), list(images)) else 0
 
 

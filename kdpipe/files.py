@@ -11,6 +11,7 @@ from typing import Any
 from kdpipe.errors import KdpipeError
 
 Json = dict[str, Any]
+OUTPUT_LEDGER = ".kdpipe-written.json"
 TEMPORARY_SUFFIX = ".kdpipe-tmp"
 
 

@@ -38,8 +38,8 @@ def test_moving_renaming_and_reordering_rerun_nothing(session, project):
     assert result.model == project / "runs/other/bundle/student.onnx"
 
 
-def test_a_cached_run_imports_neither_torch_nor_luigi(project):
-    code = "import sys, kdpipe; print(kdpipe.run('spec.json').status, {'torch', 'luigi'} & set(sys.modules))"
+def test_a_cached_run_imports_nothing_heavy(project):
+    code = "import sys, kdpipe; print(kdpipe.run('spec.json').status, {'torch', 'luigi', 'numpy'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], cwd=project, text=True) == "ok set()\n"
 
 
@@ -147,3 +147,19 @@ def test_other_folders_and_newer_stores_are_refused(session, project):
     assert "not a kdpipe store" in session.run(project / "spec.json", store=project / "photos").error
     (project / ".kdpipe/kdpipe-store-v1").rename(project / ".kdpipe/kdpipe-store-v2")
     assert "newer kdpipe" in session.run(project / "spec.json").error
+
+
+def test_gc_keeps_a_delivered_run_after_a_partial_or_refused_one(session, project):
+    session.run(project / "spec.json", until="data")
+    (project / "photos/red/broken.png").touch()
+    assert session.run(project / "spec.json").status == "invalid"
+    assert kdpipe.gc(project / "spec.json") == []
+
+
+def test_another_fit_retrains_the_teacher(session, project):
+    assert "teacher" in to_run(session, write_spec(project, data={"fit": "crop"}))
+
+
+def test_outputs_inside_the_data_are_not_taken_for_data(session, project):
+    ran(session.run(project / "spec.json", out=project / "photos/results"))
+    assert ran(session.run(project / "spec.json", out=project / "photos/results")) == set()

@@ -9,6 +9,7 @@ import pytest
 from helpers import picture
 from PIL import Image
 
+from kdpipe.data.listing import SUFFIXES
 from kdpipe.device import predict
 
 UPRIGHT = picture("red", 0, 48).crop((0, 0, 48, 32))
@@ -53,6 +54,12 @@ def test_crop_keeps_the_centre_and_stretch_the_whole_frame():
     wide.paste("white", (25, 0, 65, 30))
     assert predict.prepare(wide, 10, 10, 1, "crop").min() == 255
     assert predict.prepare(wide, 10, 10, 1, "stretch")[:, [0, 5, 9], 0].tolist() == [[0, 255, 0]] * 10
+
+
+def test_the_device_finds_every_kind_of_file_that_training_does(tmp_path):
+    for suffix in SUFFIXES:
+        (tmp_path / f"a{suffix}").touch()
+    assert {path.suffix for path in predict.find_images([tmp_path])} == SUFFIXES
 
 
 def test_heic_without_its_extra_names_it(tmp_path):

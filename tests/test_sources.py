@@ -209,3 +209,37 @@ def test_a_class_without_training_images_is_refused(session, tmp_path):
     (tmp_path / "test/red").rename(tmp_path / "test/Red")
     with pytest.raises(InputError, match='no training images: Red. Did you mean "red"'):  # noqa: RUF043
         session.inspect(tmp_path)
+
+
+def test_a_list_that_contradicts_the_folders_is_not_ignored(session, fingerprint, clean):
+    expected = fingerprint(clean)
+    (clean / "labels.csv").write_text(lines("{id},{l}\n", "id,label\n"))
+    assert fingerprint(clean) == expected
+    for number, (path, _) in enumerate(ROWS):
+        (clean / f"part_{number % 2}").mkdir(exist_ok=True)
+        (clean / path).rename(clean / f"part_{number % 2}" / path.split("/")[1])
+    with pytest.raises(InputError, match="groups the same images otherwise"):
+        session.inspect(clean)
+    assert fingerprint(clean / "labels.csv") == expected
+
+
+def test_two_packed_sets_in_one_folder_are_not_merged(session, tmp_path):
+    for name in ("digits", "letters"):
+        (tmp_path / f"{name}-train-images-idx3-ubyte").touch()
+    with pytest.raises(InputError, match="several data sets"):
+        session.inspect(tmp_path)
+
+
+def test_numbers_lose_only_a_spreadsheets_decimals(session, clean):
+    numbers = {"red": "10", "green": '"10,000"', "blue": "3.0"}
+    (clean / "l.csv").write_text("".join(f"{path},{numbers[label]}\n" for path, label in ROWS))
+    assert session.inspect(clean / "l.csv")["classes"] == ["10", "10,000", "3"]
+
+
+def test_lists_by_split_may_repeat_bare_names_and_leave_splits_blank(session, tmp_path):
+    for split, start in (("train", 0), ("test", 50)):
+        for number in range(18):
+            save(picture(CLASSES[number % 3], start + number), tmp_path / split / f"{number}.png")
+        rows = [f"{n}.png,{CLASSES[n % 3]},{'val' if n < 3 and split == 'train' else ''}\n" for n in range(18)]
+        (tmp_path / f"{split}.csv").write_text("".join(rows))
+    assert session.inspect(tmp_path)["images"] == {"train": 15, "val": 3, "test": 18}

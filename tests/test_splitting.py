@@ -93,7 +93,7 @@ def test_copies_leave_training_look_alikes_stay_and_conflicts_are_reported(sessi
     found = session.inspect(tmp_path)
     assert sorted(name.rpartition("/")[2] for name in found["leaks"]) == ["same.png", "smaller.jpg"]
     assert len(found["conflicts"]) == 1
-    assert "conflict.png (blue)" in " ".join(found["conflicts"][0])
+    assert "train/blue/conflict.png (blue)" in " ".join(found["conflicts"][0])
 
 
 @pytest.mark.parametrize("stage", ["unlabeled", "teacher_data"])

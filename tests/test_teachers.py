@@ -6,6 +6,14 @@ import torch
 from helpers import CLASSES, facts, photos, ran, stage_folder, write_spec
 from safetensors.torch import load_file, save_file
 
+from kdpipe.data.images import Images
+from kdpipe.data.views import Views
+from kdpipe.job import Job
+from kdpipe.models.build import load
+from kdpipe.training.frozen import FrozenTeacher
+from kdpipe.training.inference import eager
+from kdpipe.training.machine import Machine
+
 OWN_MODEL = """
 from torch import nn
 from blocks import WIDTH
@@ -164,3 +172,29 @@ def test_library_models_teach_at_their_own_size(session, project, model):
     result = session.run(write_spec(project, teacher=teacher, init={"method": "fsp", "epochs": 1}), until="distill")
     assert "init" in ran(result)
     assert facts(project, "teacher")["blueprint"]["size"] == [48, 48]
+
+
+def test_an_unstated_normalisation_is_found(session, project):
+    teacher = {"model": "cifar_resnet8", "epochs": 3, "batch_size": 16, "mean": 0, "std": 1 / 255}
+    session.run(write_spec(project, teacher=teacher), until="teacher")
+    (stage_folder(project, "teacher") / "model.safetensors").rename(project / "w.safetensors")
+    session.run(write_spec(project, teacher={"model": "cifar_resnet8", "weights": "w.safetensors"}), until="teacher")
+    assert facts(project, "teacher")["blueprint"]["std"] == [1 / 255]
+
+
+def test_a_model_that_returns_probabilities_is_refused(session, project):
+    (project / "mine.py").write_text(OWN_MODEL.replace("-1)))", "-1))).softmax(1)"))
+    (project / "blocks.py").write_text("WIDTH = 4")
+    assert "final softmax" in session.run(write_spec(project, teacher={"model": "mine.py:Net"})).error
+
+
+@pytest.mark.parametrize(("bfloat16", "convolutional"), [(False, True), (False, False), (True, False)])
+def test_a_faster_teacher_keeps_its_answers(finished, tmp_path, bfloat16, convolutional):
+    job = Job(tmp_path, tmp_path, inputs={"teacher": stage_folder(finished, "teacher")})
+    network, train = load(job, "teacher"), Images(stage_folder(finished, "data"), "train")
+    about = {"flops": 10**9, "convolutional": convolutional}
+    frozen = FrozenTeacher(network, about, Machine(torch.device("cpu"), bfloat16), train, 10**6, job)
+    views = Views(train.pixels(slice(20)))
+    exact = eager(network.trunk())(views)
+    assert (frozen.fastest(views) - exact).norm() < 0.05 * exact.norm()
+    assert ("bfloat16" if bfloat16 else "int8") in frozen.engine

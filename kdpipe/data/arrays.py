@@ -28,7 +28,7 @@ def read_npz(entry: Entry) -> list[Item]:
         for split in ("train", "val", "test"):
             x, y = keys.get(("x", split)), keys.get(("y", split))
             if x and y:
-                items += _items(entry.path, arrays[x], arrays[y], entry.split or split, f":{x}")
+                items += _items(f"{entry.path}:{x}", arrays[x], arrays[y], entry.split or split)
             elif x or y or (split == "train" and not entry.split):
                 raise InputError(f"{entry.path} needs both x_{split} and y_{split}. It holds {some(arrays)}.")
     return items
@@ -65,8 +65,7 @@ def read_cifar(entry: Entry, all_entries: list[Entry]) -> list[Item]:
     return _items(entry.path, records[:, label_bytes:].reshape(-1, 3, 32, 32), labels, entry.split)
 
 
-def _items(file: str, x: Array, y: Array, split: str, key: str = "") -> list[Item]:
-    name = file + key
+def _items(name: str, x: Array, y: Array, split: str) -> list[Item]:
     limits.refuse_over(len(x), limits.IMAGES, f"images in {name}")
     if x.ndim == 4 and x.shape[1] in (1, 3) and x.shape[3] > 4:
         x = x.transpose(0, 2, 3, 1)
@@ -84,7 +83,7 @@ def _items(file: str, x: Array, y: Array, split: str, key: str = "") -> list[Ite
             x[index] if x.dtype == np.uint8 and scale == 1 else np.rint(x[index] * scale).astype("u1")
         )
 
-    return [Item(file, f"{key}[{i}]", label, split, "", partial(image, i)) for i, label in enumerate(labels)]
+    return [Item(f"{name}[{i}]", label, split, "", partial(image, i)) for i, label in enumerate(labels)]
 
 
 def _scale(name: str, x: Array) -> float:

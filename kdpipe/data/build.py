@@ -75,7 +75,9 @@ def build(job: Job, held_out: Path | None = None) -> Json:
         "shape": shape,
         "sizes": sizes,
         **_colour_statistics(records, positions[splits == split.TRAIN]),
-        "fingerprint": digest_of([shape, classes, *(part[kept].tolist() for part in (hashes, labels, splits))]),
+        "fingerprint": digest_of(
+            [shape, settings["fit"], classes, *(part[kept].tolist() for part in (hashes, labels, splits))]
+        ),
         "unreadable": unreadable,
         "leaks": [item.name for item, keep in zip(items, kept, strict=True) if not keep],
         "conflicts": _conflicts(items, hashes),
@@ -105,8 +107,8 @@ def _copies_of_held_out(hashes: Array, thumbnails: Array, names: list[str], data
     held = [Images(data, name) for name in ("val", "test")]
     positions = np.concatenate([images.positions for images in held])
     held_thumbnails = _thumbnails(records, positions, job.scratch / "held.npy", job)
-    # A class that the main data lacks says nothing about whether two pictures differ.
-    numbers = {name: number for number, name in enumerate(facts["classes"])}
+    # A class that the main data lacks, or another data set's number, says nothing about whether two pictures differ.
+    numbers = {name: number for number, name in enumerate(facts["classes"]) if not name.isdigit()}
     labels = np.concatenate([[numbers.get(name, -1) for name in names], *(images.labels for images in held)])
     hashes = np.concatenate([hashes, records.column("hash")[positions]])
     links = similar.find_links(hashes, np.concatenate([thumbnails, held_thumbnails]))

@@ -10,6 +10,7 @@ import zlib
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -17,7 +18,7 @@ import numpy as np
 from kdpipe import limits
 from kdpipe.data import arrays
 from kdpipe.data.items import Item, file_item
-from kdpipe.data.listing import Entry
+from kdpipe.data.listing import Entry, short_name
 from kdpipe.device.predict import as_shown, prepare
 from kdpipe.errors import InputError, KdpipeError
 from kdpipe.files import Json
@@ -25,6 +26,7 @@ from kdpipe.job import Array, Job
 
 Shape = tuple[int, int, int]
 _HUGE_PIXELS = 30_000_000
+_DAMAGE = (ValueError, TypeError, OSError, EOFError, IndexError, struct.error, zlib.error, zipfile.BadZipFile)
 _one_huge_image = threading.Lock()
 
 
@@ -48,20 +50,11 @@ def read_items(source: Json) -> list[Item]:
                 items += read_parquet(entry, source["columns"])
             elif not entry.label:
                 items += (arrays.read_idx if entry.format == "idx" else arrays.read_cifar)(entry, entries)
-        except (
-            ValueError,
-            TypeError,
-            OSError,
-            EOFError,
-            IndexError,
-            struct.error,
-            zlib.error,
-            zipfile.BadZipFile,
-        ) as e:
+        except _DAMAGE as e:
             cause = "it holds Python objects; save plain arrays" if "allow_pickle" in str(e) else e
             raise InputError(f"Cannot read {entry.path} as {entry.format}: {cause}.") from None
         limits.refuse_over(len(items), limits.IMAGES, "images")
-    return items
+    return [replace(item, name=short_name(item.name, source["root"])) for item in items]
 
 
 @contextmanager

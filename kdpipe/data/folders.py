@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from kdpipe import limits
-from kdpipe.data.listing import Entry, Listing, clean_label, split_named
-from kdpipe.device.predict import SUFFIXES, open_image
+from kdpipe.data.listing import SUFFIXES, Entry, Listing, clean_label, split_named
 from kdpipe.errors import InputError, some
+from kdpipe.files import OUTPUT_LEDGER
 
 Folder = tuple[str, ...]
 Images = dict[Folder, list[str]]
@@ -16,6 +16,7 @@ Images = dict[Folder, list[str]]
 _LITTER = {"__macosx", "__pycache__", "@eadir", "$recycle.bin", "system volume information", "icon\r"}
 _LITTER |= {"thumbs.db", "ehthumbs.db", "desktop.ini"}
 _NEVER_IMAGES = {".txt", ".csv", ".tsv", ".json", ".xml", ".md", ".py", ".ipynb", ".gz", ".zip", ".npz", ".parquet"}
+_NEVER_IMAGES |= {".bin", ".pt", ".pth", ".safetensors", ".onnx", ".html", ".pdf", ".yaml", ".yml"}
 
 
 @dataclass
@@ -34,7 +35,7 @@ def walk(root: Path, skip: frozenset[Path] = frozenset()) -> Tree:
         real = folder.resolve()
         if real in above or any(real in parent.parents for parent in above if folder.is_symlink()):
             raise InputError(f"{folder} is a link to a folder that contains it: a loop. Remove the link.")
-        if parts and real in skip:
+        if parts and (real in skip or (folder / OUTPUT_LEDGER).exists()):
             return
         limits.refuse_over(len(parts), limits.FOLDER_DEPTH, f"nested folders in {root}")
         with os.scandir(folder) as scan:
@@ -70,6 +71,8 @@ def _is_image(entry: os.DirEntry[str]) -> bool:
         return True
     if suffix in _NEVER_IMAGES or not entry.is_file():
         return False
+    from kdpipe.device.predict import open_image  # a cached run need not import NumPy
+
     try:  # downloads often lose their extension
         open_image(entry.path).close()
     except (OSError, ValueError):

@@ -16,9 +16,7 @@ from kdpipe.errors import KdpipeError
 
 @dataclass(frozen=True, slots=True)
 class Item:
-    file: str
-    place: str
-    """Where it lies in a file that holds many."""
+    name: str
     label: str
     split: str
     group: str
@@ -26,10 +24,6 @@ class Item:
     """Gives the image with only its header read."""
     load: Callable[[], Image.Image] | None = None
     """As `open`, and makes sure that the content is the one in the stage's key."""
-
-    @property
-    def name(self) -> str:
-        return self.file + self.place
 
 
 def file_item(entry: Entry, digest: str) -> Item:
@@ -47,4 +41,4 @@ def file_item(entry: Entry, digest: str) -> Item:
             raise KdpipeError(f"{entry.path} changed during the run.")
         return open_image(io.BytesIO(content))
 
-    return Item(entry.path, "", entry.label, entry.split, entry.group, lambda: open_image(path()), load)
+    return Item(entry.path, entry.label, entry.split, entry.group, lambda: open_image(path()), load)

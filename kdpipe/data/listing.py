@@ -1,11 +1,17 @@
 """What a source holds, found without decoding anything."""
 
+import os
 import re
 import unicodedata
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import NamedTuple
 
 SPLITS = ("train", "val", "test")
+SUFFIXES = frozenset(
+    {".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff"}
+    | {".ppm", ".pgm", ".pbm", ".pnm", ".jp2", ".avif", ".heic", ".heif"}
+)
 _SPLIT_WORDS = {
     "train": ("train", "training", "trn"),
     "val": ("val", "valid", "validation", "validate", "dev", "eval"),
@@ -35,6 +41,11 @@ def split_named(name: str) -> str:
     """The split that a folder, file or cell of this name stands for, or ""."""
     match = _SPLIT_NAME.fullmatch(name.strip().lower())
     return next((split for split, words in _SPLIT_WORDS.items() if match and match[1] in words), "")
+
+
+def short_name(path: str, root: str) -> str:
+    """A file's name within its source, which stays true when the project moves."""
+    return path[len(root) + 1 :] if path.startswith(root + os.sep) else Path(path).name
 
 
 def clean_label(name: str) -> str:

@@ -18,6 +18,12 @@ def problems(facts: Json) -> list[str]:
             f"Most images look alike in: {some(crowded)}. Only close copies were kept in one split; if they are frames "
             "of one video or one object, the scores are too high. A group column keeps such images together."
         )
+    total = sum(facts["images"].values())
+    if len(facts["cut"]) == 2 and total >= 10 * len(facts["classes"]) and facts["images"]["train"] < total / 2:
+        notes.append(
+            f"Only {facts['images']['train']} of {total} images are left for training, because look-alikes and groups "
+            "stay together. To split them otherwise, give split folders or a split column."
+        )
     if groups := facts["shared_groups"]:
         notes.append(f"These groups lie in more than one of the data's own splits: {some(groups)}.")
     for split in ("val", "test"):

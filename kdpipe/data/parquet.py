@@ -44,7 +44,7 @@ def read_parquet(entry: Entry, asked: columns.Asked) -> list[Item]:
         if not label or (split and not split_named(split)):
             raise InputError(f"{entry.path}, row {index + 1}: no label, or a split other than train, val and test.")
         opener = partial(_image, source, *place)
-        items.append(Item(entry.path, f"[{index}]", label, split_named(split) or entry.split, group, opener))
+        items.append(Item(f"{entry.path}[{index}]", label, split_named(split) or entry.split, group, opener))
     return items
 
 

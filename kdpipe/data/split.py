@@ -47,7 +47,7 @@ def tolerances(images: Catalogue, loosest: int) -> Array:
         pairs, counts = np.unique(clusters.astype(np.int64) * classes + labels + 1, return_counts=True)
         largest = np.zeros(classes, int)
         np.maximum.at(largest, pairs % classes, counts)
-        crowded = (2 * largest > sizes) & ((largest >= _CROWD) | (largest == sizes))
+        crowded = (2 * largest > sizes) & ((largest >= _CROWD) | ((largest == sizes) & (sizes > 1)))
         crowded[0] = False  # unlabelled images are no class
         tolerance[crowded] -= 1
     result: Array = tolerance[labels + 1]

@@ -32,10 +32,6 @@ HERE = Path(__file__).resolve().parent
 MAX_PIXELS = 250_000_000
 Image.MAX_IMAGE_PIXELS = None  # open_image applies MAX_PIXELS; Pillow's own limit refuses 200-megapixel phones
 FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "JPEG2000", "AVIF", "HEIF")
-SUFFIXES = frozenset(
-    {".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff"}
-    | {".ppm", ".pgm", ".pbm", ".pnm", ".jp2", ".avif", ".heic", ".heif"}
-)
 
 try:
     import pillow_heif
@@ -212,11 +208,12 @@ def check(folder: Path = HERE) -> list[str]:
 
 
 def find_images(paths: list[Path]) -> list[Path]:
+    suffixes = {suffix for suffix, name in Image.registered_extensions().items() if name in (*FORMATS, "MPO")}
     found = []
     for path in paths:
         inside = sorted(path.rglob("*")) if path.is_dir() else []
         visible = [file for file in inside if not any(part[0] == "." for part in file.relative_to(path).parts)]
-        found += [file for file in visible if file.suffix.lower() in SUFFIXES and file.is_file()] or [path]
+        found += [file for file in visible if file.suffix.lower() in suffixes and file.is_file()] or [path]
     return found
 
 

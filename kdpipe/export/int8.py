@@ -15,7 +15,8 @@ from kdpipe.data.images import Images
 from kdpipe.data.views import Augmentation, Views
 from kdpipe.device.predict import Classifier
 from kdpipe.export import quantizer
-from kdpipe.export.onnx_file import ExportError
+from kdpipe.export.onnx_file import ExportError, runtime_errors
+from kdpipe.export.qdq_graph import can_simulate
 from kdpipe.export.quantizer import Recipe
 from kdpipe.export.repair import Repair, sensitive_layers
 from kdpipe.files import Json, write_atomically
@@ -46,9 +47,8 @@ class Search:
 
     def run(self) -> tuple[bytes | None, Json]:
         try:
-            for _ in self._rounds():
-                if self._is_accurate(self._best()):
-                    break
+            with runtime_errors():
+                any(self._is_accurate(self._best()) for _ in self._rounds())
         except ExportError as error:
             print(f"the search ends early: {error}")
             if not self.tried:
@@ -66,12 +66,12 @@ class Search:
             self.job.progress("finding sensitive layers", 1, 2)
             return {"sets": sensitive_layers(self._content(start), self._simplified, images)}
 
-        yield self._try_recipes(replace(recipe, signed=False))
-        for names in self.job.once("sensitive", probe)["sets"]:
-            yield self._try_recipes(replace(recipe, in_float=tuple(names)))
-        signed = [trial for trial in self.tried if self.recipes[trial["recipe"]].signed]
-        damaged = self._best(signed)
-        yield self._try(f"{damaged['recipe']}, repaired by distillation", partial(self._repaired, damaged))
+        if can_simulate(self._content(start)):
+            for names in self.job.once("sensitive", probe)["sets"]:
+                yield self._try_recipes(replace(recipe, in_float=tuple(names)))
+            damaged = self._best()
+            yield self._try(f"{damaged['recipe']}, repaired by distillation", partial(self._repaired, damaged))
+        yield self._try_recipes(replace(recipe, signed=False))  # on x86, slower than float
 
     def _is_accurate(self, trial: Json) -> bool:
         return bool(trial["loss"] <= self.settings["max_loss"])

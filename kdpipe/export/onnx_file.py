@@ -2,7 +2,10 @@
 
 import io
 import json
+import math
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import numpy as np
@@ -125,14 +128,25 @@ def check_parity(content: bytes, network: Network, frames: Array) -> float:
     """The largest difference from PyTorch's logits, with the frames given alone and all at once."""
     with torch.no_grad():
         expected = network.eval()(torch.from_numpy(frames).permute(0, 3, 1, 2).float()).numpy()
-    try:
+    with runtime_errors():
         model = Classifier(content)
         alone = np.concatenate([model.run(frame[None], "logits") for frame in frames])
-        gap = max(float(np.abs(logits - expected).max()) for logits in (alone, model.run(frames, "logits")))
-    except MemoryError:
-        raise
-    except Exception as error:  # onnxruntime's errors share no base class
-        raise ExportError(f"ONNX Runtime cannot run it at every batch size: {str(error)[:300]}") from error
+        return max(require_close(logits, expected) for logits in (alone, model.run(frames, "logits")))
+
+
+def require_close(outputs: Array, expected: Array) -> float:
+    gap = float(np.abs(outputs - expected).max()) if outputs.shape == expected.shape else math.inf
     if not gap <= 1e-3 * max(1.0, float(np.abs(expected).max())):
-        raise ExportError(f"its logits differ from PyTorch's by up to {gap:.3g}; does its code branch on values?")
+        raise ExportError(f"its outputs differ from PyTorch's by up to {gap:.3g}; does its code branch on values?")
     return gap
+
+
+@contextmanager
+def runtime_errors() -> Iterator[None]:
+    """ONNX Runtime's errors share no base class."""
+    try:
+        yield
+    except (ExportError, OSError, MemoryError):
+        raise
+    except Exception as error:
+        raise ExportError(f"{type(error).__name__}: {str(error)[:300]}") from error

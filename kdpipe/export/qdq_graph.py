@@ -10,8 +10,6 @@ from onnx import numpy_helper
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from kdpipe.export.onnx_file import ExportError
-
 Attributes = dict[str, Any]
 _BIAS_STEP = 256  # a bias counts in far finer units than a weight, so its steps are scaled up to match
 
@@ -73,6 +71,11 @@ _OPERATORS: dict[str, Callable[..., Tensor]] = {
 }
 
 
+def can_simulate(content: bytes) -> bool:
+    used = {node.op_type for node in onnx.load_from_string(content).graph.node}
+    return used <= {*_OPERATORS, "QuantizeLinear", "DequantizeLinear"}
+
+
 class QdqGraph(nn.Module):
     """Its parameters are the file's integer weights, held as floats. Scales and zero points stay fixed."""
 
@@ -82,8 +85,6 @@ class QdqGraph(nn.Module):
         self.model = onnx.load_from_string(content)
         graph = self.model.graph
         self.nodes = [(n, {a.name: onnx.helper.get_attribute_value(a) for a in n.attribute}) for n in graph.node]
-        if unknown := {n.op_type for n in graph.node} - {*_OPERATORS, "QuantizeLinear", "DequantizeLinear"}:
-            raise ExportError(f"its operators {', '.join(sorted(unknown))} cannot be trained in int8")
         self.planar = graph.input[0].type.tensor_type.elem_type == onnx.TensorProto.FLOAT
         self.constants = _tensors(self.model)
         self.pooled = [node.input[0] for node in graph.node if node.op_type in ("Gemm", "MatMul", "Conv")][-1]

@@ -50,11 +50,8 @@ def _workshop(content: bytes, scratch: Path) -> Iterator[tuple[Path, Path]]:
     (folder / "in.onnx").write_bytes(content)
     logging.disable(logging.WARNING)
     try:
-        yield folder / "in.onnx", folder / "out.onnx"
-    except (OSError, MemoryError):
-        raise
-    except Exception as error:  # the quantiser's errors share no base class
-        raise onnx_file.ExportError(f"ONNX Runtime's quantiser failed: {str(error)[:300]}") from error
+        with onnx_file.runtime_errors():
+            yield folder / "in.onnx", folder / "out.onnx"
     finally:
         logging.disable(logging.NOTSET)
         shutil.rmtree(folder)

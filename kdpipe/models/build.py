@@ -2,16 +2,18 @@
 
 import contextlib
 import importlib
+import random
 import sys
 import traceback
 import types
 from pathlib import Path
 
+import numpy as np
 import safetensors.torch
 import torch
 from torch import nn
 
-from kdpipe.errors import InputError
+from kdpipe.errors import InputError, KdpipeError
 from kdpipe.files import read_json
 from kdpipe.job import Job
 from kdpipe.models import builtin, published
@@ -19,20 +21,29 @@ from kdpipe.models.network import Blueprint, Network
 from kdpipe.models.onnx_model import OnnxModel
 from kdpipe.models.weights import serialise
 from kdpipe.specs.catalog import model_kind
-from kdpipe.specs.user_code import local_imports
+from kdpipe.specs.user_code import imports_digest, local_imports
 
 WEIGHTS = "model.safetensors"
 
 
+def seed_everything(seed: int, gpus: bool = True) -> None:
+    """A user's model may draw from any of the global generators."""
+    (torch if gpus else torch.default_generator).manual_seed(seed)
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+
+
 def build(blueprint: Blueprint, job: Job, pretrained: bool = False, seed: int = 0) -> Network:
-    torch.manual_seed(seed)
+    seed_everything(seed)
     kind = model_kind(blueprint.model)
     body: nn.Module
     if kind == "builtin":
         body = builtin.build(blueprint.model, blueprint.channels, blueprint.classes, blueprint.size)
     elif kind == "source":
         digest, _, factory = blueprint.model.partition(".py:")
-        body = _from_source(job.file(digest), factory, blueprint.classes)
+        if imports_digest(path := job.file(digest)) != blueprint.imports:
+            raise KdpipeError(f"A module that {path} imports changed during the run.")
+        body = _from_source(path, factory, blueprint.classes)
     elif kind == "onnx":
         body = OnnxModel(job.file(blueprint.model.removesuffix(".onnx")).read_bytes())
     else:

@@ -84,6 +84,8 @@ def _working(role: str, blueprint: Blueprint, wish: Json, job: Job) -> Network:
     if not isinstance(logits, Tensor) or logits.shape != expected:
         found = list(logits.shape) if isinstance(logits, Tensor) else type(logits).__name__
         raise InputError(f"The {role} must return logits of shape {list(expected)} for two images, not {found}.")
+    if logits.min() >= 0 and torch.allclose(logits.sum(1), torch.ones(()), atol=1e-5):
+        raise InputError(f"The {role} returns probabilities. Remove its final softmax, so that it returns logits.")
     return network
 
 

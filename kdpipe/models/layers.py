@@ -9,7 +9,7 @@ from itertools import pairwise
 from math import isqrt
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from kdpipe.errors import InputError, bullets, did_you_mean
 from kdpipe.models.network import Network
@@ -28,12 +28,12 @@ class _DeepEnoughError(Exception):
     pass
 
 
-def as_map(output: Tensor) -> Tensor:
+def as_map(output: Tensor, square_input: bool) -> Tensor:
     """Any layer's output as [batch, channels, height, width]. A transformer's class tokens are dropped."""
     if output.ndim == 3:
         side = isqrt(output.shape[1])
         return output[:, -side * side :].transpose(1, 2).reshape(len(output), -1, side, side)
-    if output.ndim == 4 and output.shape[1] == output.shape[2] != output.shape[3]:
+    if output.ndim == 4 and square_input and output.shape[1] == output.shape[2] != output.shape[3]:  # as in Swin
         return output.permute(0, 3, 1, 2)
     return output[..., None, None] if output.ndim == 2 else output
 
@@ -42,7 +42,7 @@ def as_map(output: Tensor) -> Tensor:
 def _watching(network: Network, names: Sequence[str], see: Callable[[str, Tensor], None]) -> Iterator[None]:
     def hook(name: str, module: object, inputs: object, output: object) -> None:
         if isinstance(output, Tensor) and 2 <= output.ndim <= 4:
-            see(name, as_map(output))
+            see(name, as_map(output, network.size[0] == network.size[1]))
 
     hooks = [network.body.get_submodule(name).register_forward_hook(partial(hook, name)) for name in names]
     try:
@@ -80,11 +80,13 @@ def trace(network: Network) -> list[Layer]:
     return [layer for layer in layers if runs[layer.name] == 1]
 
 
-def stage_ends(layers: list[Layer]) -> list[Layer]:
+def stage_ends(network: Network) -> list[Layer]:
     """The stem's output, then the last map of each resolution; for a model of one resolution, evenly spaced blocks."""
+    layers = trace(network)
     maps = [layer for layer in layers if layer.shape[1] * layer.shape[2] > 1] or layers[:-1]
-    # Where no module spans a whole resolution, a block's inner layers would pass for its end.
-    outer = [layer for layer in maps if not _inside_another_resolution(layer, maps)] or maps
+    # A block that halves the resolution may begin with layers at the old one, which are no stage's end.
+    halving = tuple(f"{layer.name}." for layer in maps if _halves(network, layer, maps))
+    outer = [layer for layer in maps if not layer.name.startswith(halving)]
     ends = list({tuple(layer.shape[1:]): layer for layer in outer}.values())
     if len(ends) < 2:
         blocks = [layer for layer in maps if layer.name.count(".") <= 1]
@@ -94,8 +96,9 @@ def stage_ends(layers: list[Layer]) -> list[Layer]:
     return [stem, *ends] if stem and len(ends) <= 3 and stem != ends[0] else ends
 
 
-def _inside_another_resolution(layer: Layer, maps: list[Layer]) -> bool:
-    return any(layer.name.startswith(f"{other.name}.") and other.shape[1:] != layer.shape[1:] for other in maps)
+def _halves(network: Network, block: Layer, maps: list[Layer]) -> bool:
+    inner = {layer.shape[1] for layer in maps if layer.name.startswith(f"{block.name}.")}
+    return len(inner) == 2 and not isinstance(network.body.get_submodule(block.name), nn.Sequential)
 
 
 def freeze_until(network: Network, last_frozen: Layer) -> None:
@@ -110,7 +113,7 @@ def freeze_until(network: Network, last_frozen: Layer) -> None:
 
 def freeze_stem(network: Network) -> None:
     """Pretrained edge and colour filters need no training, and their large maps cost a third of a step."""
-    ends = stage_ends(trace(network))
+    ends = stage_ends(network)
     if early := [layer for layer in ends[:-2] if 4 * layer.shape[1] >= network.size[0] - 3]:
         freeze_until(network, early[-1])
 
@@ -145,7 +148,7 @@ def pair(
     ]
     if problems:
         raise InputError("\n".join(problems))
-    ends = {role: stage_ends(layers) for role, layers in traces.items()}
+    ends = {"teacher": stage_ends(teacher), "student": stage_ends(student)}
     count = len(teacher_names or student_names or []) or (1 if method == "hint" else min(4, *map(len, ends.values())))
     chosen = []
     for role, layers in traces.items():

@@ -37,9 +37,10 @@ class Network(nn.Module):
         mean, std = (torch.tensor(values, dtype=torch.float32) for values in (blueprint.mean, blueprint.std))
         if blueprint.channels == 1:
             mean, std = mean.mean(), std.mean()
-        shape = (1, blueprint.channels, 1, 1)
-        self.register_buffer("scale", (1 / (255 * std)).view(1, -1, 1, 1).expand(shape).clone(), persistent=False)
-        self.register_buffer("shift", (-mean / std).view(1, -1, 1, 1).expand(shape).clone(), persistent=False)
+        # A whole row wide: with channels last, broadcasting three values would take longer than a small int8 model.
+        row = torch.ones(1, blueprint.channels, 1, self.size[1]).contiguous(memory_format=torch.channels_last)
+        self.register_buffer("scale", row / (255 * std).view(1, -1, 1, 1), persistent=False)
+        self.register_buffer("shift", row * (-mean / std).view(1, -1, 1, 1), persistent=False)
         self.register_buffer("luma", torch.tensor([0.299, 0.587, 0.114]).view(1, 3, 1, 1), persistent=False)
 
     def normalise(self, images: Tensor) -> Tensor:

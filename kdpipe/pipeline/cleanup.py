@@ -39,12 +39,17 @@ def collect(store: Store, delete: bool, unfinished: bool) -> list[Garbage]:
 
 def _find(store: Store, unfinished: bool) -> tuple[list[Garbage], list[Path]]:
     runs = records.read_all(store)
-    resumable = [run for run in runs if run["status"] in ("running", "interrupted", "failed")]
+    ids = {run["path"]: [stage["id"] for stage in run["stages"].values()] for run in runs}
+    whole = {path for path, stages in ids.items() if all(store.folder(stage).exists() for stage in stages)}
+    begun = {path for path, stages in ids.items() if any(store.partial(stage).exists() for stage in stages)}
+    stopped = [run for run in runs if run["status"] in ("running", "interrupted", "failed") or run["path"] in begun]
+    resumable = [run for run in stopped if run["path"] not in whole]
     ended = [run for run in runs if run not in resumable]
+    delivered = [run for run in ended if run["status"] == "ok" and "report" in run["stages"] and run["path"] in whole]
     kept = [] if unfinished else resumable
-    for among in (ended, [run for run in ended if run["status"] == "ok" and "report" in run["stages"]]):
+    for among in (ended, [run for run in ended if "report" in run["stages"]], delivered):
         kept += {run["name"]: run for run in among}.values()
-    needed = {stage["id"] for run in kept for stage in run["stages"].values()}
+    needed = {stage for run in kept for stage in ids[run["path"]]}
     garbage = [
         Garbage(folder, sum(file.lstat().st_size for file in folder.rglob("*")))
         for folder in sorted([*store.root.glob("stages/*"), *store.root.glob("partial/*")])

@@ -8,9 +8,8 @@ from pathlib import Path
 from filelock import FileLock
 
 from kdpipe.errors import InputError, some
-from kdpipe.files import TEMPORARY_SUFFIX, file_digest, read_json, write_atomically, write_json
+from kdpipe.files import OUTPUT_LEDGER, TEMPORARY_SUFFIX, file_digest, read_json, write_atomically, write_json
 
-_LEDGER = ".kdpipe-written.json"
 _FOLDERS = ("bundle", "rejected", "candidates")
 _MODELS = ("student.onnx", "student.float.onnx", "student.int8.onnx")
 _BUNDLE = (*_MODELS, "predict.py", "labels.txt", "reference.json", "MODEL_CARD.md")
@@ -23,7 +22,7 @@ class Outputs:
 
     def check(self, names: tuple[str, ...] = _USUAL) -> None:
         """Refuses a folder in which someone else's files have the names that kdpipe writes."""
-        ledger = read_json(self.root / _LEDGER)
+        ledger = read_json(self.root / OUTPUT_LEDGER)
         folders = [self.root, *self.root.parents, *(self.root / name for name in _FOLDERS)]
         blocked = [path for path in folders if path.exists() and not path.is_dir()]
         blocked += [self.root / name for name in names if name not in ledger and (self.root / name).exists()]
@@ -35,14 +34,14 @@ class Outputs:
         self.root.mkdir(parents=True, exist_ok=True)
         with FileLock(self.root / ".kdpipe.lock"):
             self.check(tuple(files))
-            ledger = read_json(self.root / _LEDGER)
+            ledger = read_json(self.root / OUTPUT_LEDGER)
             wanted = {name: hashlib.sha256(content).hexdigest() for name, content in files.items()}
             stale = [n for n in ledger if n not in files and str(Path(n).parent) in replacing]
             found = {name: file_digest(self.root / name) for name in [*files, *stale] if (self.root / name).is_file()}
             changed = [name for name in files if found.get(name) != wanted[name]]
             notes = [self._keep_edit(name) for name in found if found[name] not in (*ledger[name], wanted.get(name))]
             # Both versions count as ours until the change is complete, and the disk must take every new file first.
-            write_json(self.root / _LEDGER, ledger | {n: [*ledger.get(n, []), wanted[n]] for n in changed})
+            write_json(self.root / OUTPUT_LEDGER, ledger | {n: [*ledger.get(n, []), wanted[n]] for n in changed})
             staged = {name: (self.root / name).with_name(f".{Path(name).name}{TEMPORARY_SUFFIX}") for name in changed}
             for name, temporary in staged.items():
                 temporary.parent.mkdir(exist_ok=True)
@@ -57,7 +56,7 @@ class Outputs:
                 with contextlib.suppress(OSError):
                     folder.rmdir()  # if it is empty
             kept = {name: digests for name, digests in ledger.items() if name not in stale}
-            write_json(self.root / _LEDGER, kept | {name: [digest] for name, digest in wanted.items()})
+            write_json(self.root / OUTPUT_LEDGER, kept | {name: [digest] for name, digest in wanted.items()})
         return notes
 
     def _keep_edit(self, name: str) -> str:

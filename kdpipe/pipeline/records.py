@@ -21,10 +21,10 @@ def read_all(store: Store) -> list[Json]:
     return sorted(complete, key=lambda record: record["time"])
 
 
-def write(store: Store, name: str, variant: str, status: str, stages: Iterable[Stage]) -> None:
-    """`variant` tells runs of one name apart, so that a quick trial does not erase an interrupted run's record."""
+def write(store: Store, name: str, status: str, stages: Iterable[Stage]) -> None:
+    """Each graph has a record of its own, so that a quick trial does not erase that of a finished or resumable run."""
     by_name = {stage.name: {"id": stage.id, **stage.ingredients} for stage in stages}
-    path = store.root / "runs" / f"{digest_of([name, variant])[:24]}.json"
+    path = store.root / "runs" / f"{digest_of([name, by_name])[:24]}.json"
     write_json(path, {"name": name, "time": time.time(), "status": status, "stages": by_name})
 
 

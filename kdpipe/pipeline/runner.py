@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from kdpipe.errors import InputError, KdpipeError, explain
-from kdpipe.files import digest_of, require_space
+from kdpipe.files import require_space
 from kdpipe.pipeline import records
 from kdpipe.pipeline.display import Display
 from kdpipe.pipeline.graph import complete
@@ -38,12 +38,13 @@ class Run:
         display: Display,
         until: str | None = None,
         force: Sequence[str] = (),
+        forced_already: set[str] | None = None,
     ) -> None:
         self.store, self.outputs, self.host, self.display = store, Outputs(out), host, display
         self.until, self.force = until, set(force)
+        self._forced_already = set() if forced_already is None else forced_already  # by a sweep's earlier cells
         self.result = Result("ok", name)
         self.graph = Graph(spec, store, self._settle)
-        self._variant = digest_of(spec.model_dump(mode="json", warnings=False))
         self._before = records.last_stages(store, name)
         self._states: dict[Stage, StageResult] = {}
         self._forced: set[Stage] = set()
@@ -117,8 +118,10 @@ class Run:
         for stage in stages:
             if stage in self._states:
                 continue
-            if stage.name in self.force or self._forced.intersection(stage.inputs.values()):
+            if stage.name in self.force or self._forced.intersection(stage.needs.values()):
                 self._forced.add(stage)
+            if stage in self._forced and stage.id not in self._forced_already:
+                self._forced_already.add(stage.id)
                 self._states[stage] = StageResult(stage.name, "pending", 0, "forced", stage.seconds)
             elif self.store.has(stage.id):
                 self._states[stage] = StageResult(stage.name, "cached")
@@ -148,7 +151,7 @@ class Run:
 
     def _record(self, status: str) -> None:
         if self._recording and self._states:
-            records.write(self.store, self.result.name, self._variant, status, self._states)
+            records.write(self.store, self.result.name, status, self._states)
 
     def is_done(self, stage: Stage) -> bool:
         return self.store.has(stage.id)

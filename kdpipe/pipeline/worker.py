@@ -53,26 +53,27 @@ class Worker:
             with store.log(stage).open("a") as log:
                 for stream in (1, 2):
                     os.dup2(log.fileno(), stream)
+            state = "resumed" if store.partial(stage).exists() else "ran"
+            print(f"{time.strftime('%F %T')} {stage}: {state}")
             try:
-                return {"event": "done", "state": self.build(store, stage, request)}
+                self.build(store, stage, request)
             except InputError:
-                shutil.rmtree(store.partial(stage), ignore_errors=True)  # there is nothing to resume
+                if state == "ran":  # what an earlier attempt left may still resume, once the input is mended
+                    shutil.rmtree(store.partial(stage), ignore_errors=True)
                 raise
+            return {"event": "done", "state": state}
 
-    def build(self, store: Store, stage: str, request: Json) -> str:
+    def build(self, store: Store, stage: str, request: Json) -> None:
         started, partial = time.monotonic(), store.partial(stage)
-        state = "resumed" if partial.exists() else "ran"
         inputs = {role: store.folder(other) for role, other in request["needs"].items()}
         settings = request["ingredients"]["settings"]
         job = Job(partial / "out", partial / "scratch", settings, inputs, request["files"], request["context"])
         job.progress, job.stopping = self.progress, self.stopping
         for folder in (job.out, job.scratch):
             folder.mkdir(parents=True, exist_ok=True)
-        print(f"{time.strftime('%F %T')} {stage}: {state}")
         module, _, function = request["ingredients"]["task"].partition(":")
         write_json(job.out / "facts.json", getattr(importlib.import_module(f"kdpipe.tasks.{module}"), function)(job))
         store.publish(stage, request["ingredients"] | {"seconds": time.monotonic() - started, "kdpipe": __version__})
-        return state
 
 
 def _listen(requests: TextIO, pending: "queue.SimpleQueue[Json]", stopping: threading.Event) -> None:

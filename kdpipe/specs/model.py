@@ -29,7 +29,7 @@ def locate(text: str, base: Path) -> Path:
 
 
 def _existing(text: str, info: ValidationInfo) -> str:
-    if not text.strip() or not text.replace("\u3000", " ").replace("\xa0", " ").isprintable():
+    if not text.strip() or min(text) < " ":
         raise ValueError(f"{text!r} is not a path. In JSON, write a backslash twice, or use forward slashes.")
     path = locate(text, (info.context or {}).get("base", Path.cwd()))
     if not os.path.exists(path):  # noqa: PTH110 - Path.exists raises for a name that is too long
@@ -54,8 +54,8 @@ def _model(name: str, info: ValidationInfo) -> str:
 
 
 def _run_name(name: str) -> str:
-    unsafe = any(letter in '/\\:*?"<>|' or not letter.isprintable() for letter in name)
-    if unsafe or not name.strip(". ") or len(name.encode()) > 200:
+    unsafe = any(letter in '/\\:*?"<>|' or letter < " " for letter in name)
+    if unsafe or not name.strip(". ") or len(name.encode(errors="replace")) > 200:
         raise ValueError("A name is one folder's name: at most 200 bytes, without / \\ : * ? \" < > or |.")
     return name
 
@@ -221,8 +221,8 @@ class Teacher(Training):
         unused = [name for name in (*Training.model_fields, "data") if getattr(self, name) is not None]
         if self.origin != "trained" and unused:
             raise ValueError(f"{', '.join(unused)}: only for a teacher that is trained here. Use finetune to adapt it.")
-        if self.origin == "trained" and self.classes:
-            raise ValueError("classes: a teacher that is trained here takes its classes from its data.")
+        if self.origin != "weights" and self.classes:
+            raise ValueError("classes: only for weights or an ONNX file. Other teachers learn the data's classes.")
         if (self.mean is None) != (self.std is None) or 2 in (len(self.mean or []), len(self.std or [])):
             raise ValueError("Give mean and std together, each with one or three values.")
         if self.classes and len(set(self.classes)) < len(self.classes):

@@ -86,6 +86,8 @@ class Recipe:
             return [32, 32] if self.spec.teacher.data or max(data["sizes"]["median"]) > 32 else data["sizes"]["median"]
         if self.spec.data.image_size and not published and model_kind(model) != "onnx":
             return self.spec.data.image_size
+        if self.spec.teacher.origin == "weights" and model_kind(model) == "source":
+            return list(data["shape"][:2])
         return self._usual_size(model, data)
 
     def candidates(self) -> list[Json]:

@@ -3,6 +3,12 @@
 import ast
 from pathlib import Path
 
+from kdpipe.files import digest_of, file_digest
+
+
+def imports_digest(path: Path) -> str:
+    return digest_of([file_digest(file) for file in local_imports(path)])
+
 
 def local_imports(path: Path) -> list[Path]:
     """Files beside or below `path` that it imports, directly or through each other."""

@@ -96,8 +96,7 @@ def report(job: Job) -> Json:
     test, items = Images(job.inputs["data"], "test"), read_items(job.context["source"])
     logits = np.load(job.inputs[_files(job)[delivered["precision"]][0]] / f"{delivered['precision']}-test.npy")
     probabilities = softmax(logits / delivered["confidence"]["temperature"], axis=1)
-    chosen_items = (items[position] for position in test.positions)
-    names = [job.context["names"][item.file] + item.place for item in chosen_items]
+    names = [items[position].name for position in test.positions]
     answers = [
         (name, data["classes"][row.argmax()], float(row.max()), data["classes"][label])
         for name, row, label in zip(names, probabilities, test.labels, strict=True)

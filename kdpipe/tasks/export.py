@@ -72,7 +72,10 @@ def latency(job: Job) -> Json:
             image = teacher.example(1)
             return facts | {"teacher": predict.time_calls(lambda: teacher.body(image))}
         try:
-            session = predict.open_session(onnx_file.trace(teacher, teacher.example(1), ["logits"], any_batch=False), 1)
+            with onnx_file.runtime_errors():
+                session = predict.open_session(
+                    onnx_file.trace(teacher, teacher.example(1), ["logits"], any_batch=False), 1
+                )
         except onnx_file.ExportError as error:
             return facts | {"notes": [f"The teacher was not timed: {error}"]}
         feed = {"image": teacher.example(1).numpy()}

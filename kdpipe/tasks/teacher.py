@@ -15,13 +15,12 @@ from kdpipe.methods.labels import Labels
 from kdpipe.models import layers, weights
 from kdpipe.models.build import build, load
 from kdpipe.models.network import Blueprint, Network
-from kdpipe.models.published import IMAGENET_MEAN, IMAGENET_STD
 from kdpipe.report import metrics
 from kdpipe.tasks.fitting import fit, publish, training_images
-from kdpipe.training import checks
+from kdpipe.training import checks, preprocessing
 from kdpipe.training.frozen import FrozenTeacher
 from kdpipe.training.head import fit_head
-from kdpipe.training.inference import logits_of, store_outputs
+from kdpipe.training.inference import store_outputs
 from kdpipe.training.machine import Machine
 from kdpipe.training.targets import head_of, view_file
 
@@ -49,19 +48,14 @@ def from_file(job: Job) -> Json:
     if settings["weights"]:
         path = job.file(settings["weights"])
         weights.load_strictly(network.body, weights.read_state(path), str(path))
-    if not settings["try_normalisations"]:
+    if "data" not in job.inputs:
         return publish(job, network)
-    own, val = network.blueprint, Images(job.inputs["data"], "val")
-    usual = [(own.mean, own.std), ([0.0], [1.0]), (IMAGENET_MEAN, IMAGENET_STD), ([0.5], [0.5]), ([0.0], [1 / 255])]
-    rows = val.sample(200)
-
-    def loss(candidate: Network) -> float:
-        logits = logits_of(candidate.eval(), val, rows)[:, settings["try_normalisations"]]
-        return metrics.log_loss(logits / metrics.fit_temperature(logits, val.labels[rows]), val.labels[rows])
-
-    network = min((Network(network.body, replace(own, mean=mean, std=std)) for mean, std in usual), key=loss)
-    mean, std = network.blueprint.mean, [round(value, 4) for value in network.blueprint.std]
-    note = f"teacher.mean and teacher.std are not given. Of the usual values, {mean} and {std} did best on validation."
+    network = preprocessing.best(network, Images(job.inputs["data"], "val"), **settings["unstated"])
+    found = network.blueprint
+    note = (
+        f"The spec leaves open how the teacher's input is prepared. Of the usual ways, image_size {found.size}, "
+        f"mean {found.mean} and std {[round(value, 4) for value in found.std]} did best on validation images."
+    )
     return publish(job, network, notes=[note])
 
 

@@ -61,8 +61,14 @@ class FrozenTeacher:
         parts = np.array_split(rows, 2 * -(-len(rows) // (2 * min(16, chunk_size(self.network.size)))))
         views = [Views(self.train.pixels(part)) for part in parts if len(part)]
         calibration = [{"image": each.render(self.network.size, _CPU).contiguous().numpy()} for each in views[::2]]
-        content = quantizer.for_this_machine(self._exported, calibration, self.about["convolutional"], self.job.scratch)
-        int8 = self._session(content)
+        try:
+            content = quantizer.for_this_machine(
+                self._exported, calibration, self.about["convolutional"], self.job.scratch
+            )
+            int8 = self._session(content)
+        except onnx_file.ExportError as error:
+            print(f"the teacher stays in float: {error}")
+            return faithful
         exact, rough = (torch.cat([run(each) for each in views[1::2]]) for run in (faithful, int8))
         # Centred, since the part that all images share would flatter the likeness.
         similarity = float(F.cosine_similarity(exact - exact.mean(0), rough - exact.mean(0)).mean())
@@ -76,18 +82,23 @@ class FrozenTeacher:
     def _exported(self) -> bytes | None:
         if self.machine.device != _CPU:
             return None
+        views = Views(self.train.pixels(slice(3)))
         try:
-            return onnx_file.trace(self._trunk, self._trunk.example(2)[:, : self.train.channels], ["features"])
+            content = onnx_file.trace(self._trunk, views.render(self.network.size, _CPU)[:2], ["features"])
+            onnx_file.require_close(self._session(content)(views).numpy(), eager(self._trunk)(views).numpy())
+            return content
         except onnx_file.ExportError as error:
             print(f"the teacher stays in PyTorch: {error}")
             return None
 
     def _session(self, content: bytes) -> Runner:
-        session = open_session(content, torch.get_num_threads())
+        with onnx_file.runtime_errors():
+            session = open_session(content, torch.get_num_threads())
 
         def run(views: Views) -> Tensor:
             images = views.render(self.network.size, _CPU).contiguous().numpy()
-            return torch.from_numpy(session.run(None, {"image": images})[0])
+            with onnx_file.runtime_errors():
+                return torch.from_numpy(session.run(None, {"image": images})[0])
 
         return run
 

@@ -12,6 +12,7 @@ from kdpipe.errors import KdpipeError
 from kdpipe.files import Json
 from kdpipe.job import Job
 from kdpipe.methods.base import Method
+from kdpipe.models.build import seed_everything
 from kdpipe.models.weights import State
 from kdpipe.training import checkpoint
 from kdpipe.training.machine import Machine
@@ -69,7 +70,7 @@ class Trainer:
     def _step(self, epoch: int, step: int) -> None:
         # Dropout is addressed like everything else, so a checkpoint needs no generator state.
         seed = (self.schedule.seed * 0x9E3779B1 + self.progress.step) % 2**63
-        (torch.default_generator if self.machine.device.type == "cpu" else torch).manual_seed(seed)
+        seed_everything(seed, gpus=self.machine.device.type != "cpu")
         batch = self.source.batch(epoch, step)
         for update, optimizers in self.updates:
             with self.machine.autocast():

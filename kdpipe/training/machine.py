@@ -7,12 +7,13 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from kdpipe.errors import InputError
 from kdpipe.files import Json
 from kdpipe.job import Job
 from kdpipe.models.network import Network
+from kdpipe.training import depthwise
 
 ModuleT = TypeVar("ModuleT", bound=nn.Module)
 _THREADS = torch.get_num_threads()
@@ -61,18 +62,8 @@ class Machine:
         """Moves a module here, with channels last if its code allows that."""
         module.to(self.device)
         for part in module.modules():
-            if type(part) is nn.Conv2d and part.groups > 1 and part.stride != (1, 1) and self.device.type == "cpu":
-                part.__class__ = _FullPrecisionConv
+            if self.device.type == "cpu" and depthwise.suits(part):
+                part.__class__ = depthwise.DepthwiseConv
             if isinstance(part, Network):
                 part.use_channels_last()
         return module
-
-
-class _FullPrecisionConv(nn.Conv2d):
-    """oneDNN's bfloat16 backward pass of a strided depthwise convolution is many times slower than its float one."""
-
-    def forward(self, input: Tensor) -> Tensor:
-        if not torch.is_grad_enabled():
-            return super().forward(input)
-        with torch.autocast("cpu", enabled=False):
-            return super().forward(input.float()).to(input.dtype)

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from kdpipe.training.machine import Machine
 
 _WARM_UP = 0.1
+_BAND = 192
 
 
 @dataclass(frozen=True)
@@ -47,8 +48,13 @@ class Muon(torch.optim.Optimizer):
                 direction = weight.grad.lerp(self.state[weight]["momentum"].lerp_(weight.grad, 0.1), 0.9)
                 by_shape.setdefault(weight.shape, []).append((weight, direction.flatten(1)))
         for pairs in by_shape.values():
-            updates = _orthogonalise(torch.stack([direction for _, direction in pairs]), self.dtype)
-            size = group["lr"] * 0.2 * max(updates.shape[1:]) ** 0.5
+            directions = torch.stack([direction for _, direction in pairs])
+            _, rows, columns = directions.shape
+            # The cost grows with the square of the shorter side, so a large matrix is done in bands of rows.
+            while min(rows, columns) > _BAND and rows % 2 == 0:
+                rows //= 2
+            updates = _orthogonalise(directions.reshape(-1, rows, columns), self.dtype).reshape(directions.shape)
+            size = group["lr"] * 0.2 * max(rows, columns) ** 0.5
             for (weight, _), update in zip(pairs, updates, strict=True):
                 weight.mul_(1 - group["lr"] * group["weight_decay"]).sub_(update.reshape(weight.shape), alpha=size)
 

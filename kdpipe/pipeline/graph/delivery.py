@@ -1,7 +1,6 @@
 """The stages from the trained student to the report."""
 
-from pathlib import Path
-
+from kdpipe.data.listing import short_name
 from kdpipe.files import Json, digest_of
 from kdpipe.pipeline.graph.state import Graph, timing_conditions
 from kdpipe.pipeline.stage import Stage
@@ -45,12 +44,8 @@ def plan(graph: Graph) -> None:
 def _plan_report(graph: Graph) -> None:
     shown = {name: stage for name, stage in graph.stages.items() if name not in _PLANNING_STAGES}
     edges = {name: sorted({other.name for other in stage.needs.values()}) for name, stage in shown.items()}
-    source, path = graph.stages["data"].context["source"], Path(graph.spec.data.path)
-    root = str(path if path.is_dir() else path.parent)
-    # The report names images by their paths within the data, so that moving the project changes nothing.
-    files = [row[1] for row in source["entries"]]
-    names = [file[len(root) + 1 :] if file.startswith(root) else Path(file).name for file in files]
+    context = graph.stages["data"].context
+    names = [short_name(row[1], context["source"]["root"]) for row in context["source"]["entries"]]
     settings = {"graph": edges | {"report": ["evaluate", "bundle"]}, "file names": digest_of(names)}
     settings |= {"recipe": graph.recipe, "considered": graph.considered}
-    context = {"source": source, "names": dict(zip(files, names, strict=True))}
     graph.add(Stage("report", "deliver:report", settings, shown, context=context, seconds=2))

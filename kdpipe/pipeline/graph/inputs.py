@@ -13,7 +13,7 @@ from kdpipe.pipeline.store import Store
 from kdpipe.specs.catalog import model_kind
 from kdpipe.specs.load import parse, read_text
 from kdpipe.specs.model import Data
-from kdpipe.specs.user_code import local_imports
+from kdpipe.specs.user_code import imports_digest
 
 
 class _Timing(BaseModel):
@@ -59,8 +59,7 @@ class Inputs:
         if kind != "source":
             return {"model": f"{self.file(name)}.onnx" if kind == "onnx" else name, "imports": ""}
         path, _, factory = name.rpartition(":")
-        imports = digest_of([self.file(str(file)) for file in local_imports(Path(path))])
-        return {"model": f"{self.file(path)}.py:{factory}", "imports": imports}
+        return {"model": f"{self.file(path)}.py:{factory}", "imports": imports_digest(Path(path))}
 
     def _list(self, path: str) -> Listing:
         return list_source(Path(path), self.data.columns.model_dump(), self.data.class_folders, self._skip)
@@ -71,15 +70,15 @@ class Inputs:
         for split, path in (("val", self.data.val), ("test", self.data.test)):
             if path:
                 listing.entries += [entry._replace(split=split) for entry in self._list(path).entries]
-        return self._keyed(listing)
+        return self._keyed(listing, self.data.path)
 
     def teacher_data(self, path: str) -> tuple[Json, Json]:
-        return self._keyed(self._list(path))
+        return self._keyed(self._list(path), path)
 
     def unlabeled(self, path: str) -> tuple[Json, Json]:
-        return self._keyed(list_unlabeled(Path(path), self._skip))
+        return self._keyed(list_unlabeled(Path(path), self._skip), path)
 
-    def _keyed(self, listing: Listing) -> tuple[Json, Json]:
+    def _keyed(self, listing: Listing, path: str) -> tuple[Json, Json]:
         """What goes into the key, and the listing for the stage to read. Names and places stay out of the key."""
         self.notes += listing.notes
         digest = self.store.digests.of
@@ -92,4 +91,5 @@ class Inputs:
         }
         if any(row[-1] == "parquet" for row in rows):
             settings["columns"] = digest_of(columns)
-        return settings, {"source": {"entries": rows, "columns": columns}}
+        root = path if Path(path).is_dir() else str(Path(path).parent)
+        return settings, {"source": {"entries": rows, "columns": columns, "root": root}}

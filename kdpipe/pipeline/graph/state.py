@@ -1,10 +1,12 @@
 """A graph as it is being planned."""
 
 import importlib.metadata
+import platform
+import re
 from collections.abc import Callable
 from functools import cached_property
+from pathlib import Path
 
-from kdpipe.device.predict import hardware
 from kdpipe.files import Json
 from kdpipe.pipeline.graph.inputs import Inputs, device_timings
 from kdpipe.pipeline.stage import Stage
@@ -113,4 +115,9 @@ def timing_conditions() -> Json:
     """What a latency depends on, besides the model."""
     runtimes = ("onnxruntime", "onnxruntime-gpu")
     versions = [found.version for name in runtimes for found in importlib.metadata.distributions(name=name)]
-    return {"hardware": hardware(), "onnxruntime": versions[:1]}
+    cpuinfo = Path("/proc/cpuinfo")
+    model = re.findall(r"(?m)^(?:model name|CPU part|Model)\s*: (.*)", cpuinfo.read_text()) if cpuinfo.exists() else []
+    return {
+        "processor": [platform.machine(), *sorted(set(model) or [platform.processor()])],
+        "onnxruntime": versions[:1],
+    }

@@ -52,10 +52,13 @@ def _plan_origin(graph: Graph, columns: list[int] | None) -> None:
     if asked.origin == "pretrained":
         graph.add(Stage("teacher", "teacher:pretrained", settings, seconds=2, disk=disk))
     elif asked.origin == "weights":
-        known = asked.mean or is_published(about["blueprint"]["model"]) or about["labels"]
+        model = about["blueprint"]["model"]
+        own_code = model_kind(model) == "source"
+        size = not asked.image_size and (own_code or model.startswith("cifar_resnet"))
+        normalisation = not (asked.mean or is_published(model) or about["labels"])
         settings["weights"] = asked.weights and graph.inputs.file(asked.weights)
-        settings["try_normalisations"] = None if known else columns
-        inputs = graph.named("data") if settings["try_normalisations"] else {}
+        settings["unstated"] = {"columns": columns, "size": size, "normalisation": normalisation}
+        inputs = graph.named("data") if columns and (size or normalisation) else {}
         graph.add(Stage("teacher", "teacher:from_file", settings, inputs, disk=disk))
     else:
         data = graph.facts[graph.teacher_data]

@@ -1,0 +1,35 @@
+"""Finds the input size and normalisation that a user's weights were trained with, where the spec does not say."""
+
+import math
+from dataclasses import replace
+
+from kdpipe.data.images import Images
+from kdpipe.models.network import Blueprint, Network
+from kdpipe.models.published import IMAGENET_MEAN, IMAGENET_STD
+from kdpipe.report.metrics import fit_temperature, log_loss
+from kdpipe.training.inference import logits_of
+
+_IMAGES = 128
+_NORMALISATIONS = (([0.0], [1.0]), (IMAGENET_MEAN, IMAGENET_STD), ([0.5], [0.5]), ([0.0], [1 / 255]))
+_SIDES = (32, 64, 128, 224)
+
+
+def best(network: Network, val: Images, columns: list[int], size: bool, normalisation: bool) -> Network:
+    rows, losses = val.sample(_IMAGES), {}
+
+    def loss(blueprint: Blueprint) -> float:
+        if (key := repr(blueprint)) not in losses:
+            try:
+                logits = logits_of(Network(network.body, blueprint).eval(), val, rows)[:, columns]
+                losses[key] = log_loss(logits / fit_temperature(logits, val.labels[rows]), val.labels[rows])
+            except (RuntimeError, AssertionError, ValueError):  # it does not take that size
+                losses[key] = math.inf
+        return losses[key]
+
+    sizes = [[side, side] for side in _SIDES if side <= 2 * max(val.shape[:2])] if size else []
+    chosen = network.blueprint
+    for _ in range(2):  # a wrong size can hide the right normalisation, and the reverse
+        usual = _NORMALISATIONS if normalisation else ()
+        chosen = min([chosen, *(replace(chosen, mean=mean, std=std) for mean, std in usual)], key=loss)
+        chosen = min([chosen, *(replace(chosen, size=each) for each in sizes)], key=loss)
+    return Network(network.body, chosen)
