@@ -101,7 +101,7 @@ def class_folders(tree: Tree, level: str | None) -> Listing | None:
     if tree.empty:
         notes.append(f"Empty folders: {some(tree.empty)}.")
     if tree.others:
-        notes.append(f"Ignored {len(tree.others)} files that are not images: {some((p.name for p in tree.others), 3)}.")
+        notes.append(f"Ignored, as not images: {some((path.name for path in tree.others), 3)}.")
     return Listing("class folders", entries, notes)
 
 

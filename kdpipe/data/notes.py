@@ -12,7 +12,7 @@ def problems(facts: Json) -> list[str]:
         notes.append(f"Left out {len(leaks)} copies of validation or test images: {some(leaks, 3)}.")
     if conflicts := facts["conflicts"]:
         shown = some((" = ".join(names) for names in conflicts), 3)
-        notes.append(f"Identical images have conflicting labels ({len(conflicts)} cases): {shown}.")
+        notes.append(f"Identical images have conflicting labels ({len(conflicts)} in all): {shown}.")
     if crowded := facts["look_alike_classes"]:
         notes.append(
             f"Most images look alike in: {some(crowded)}. Only close copies were kept in one split; if they are frames "

@@ -27,8 +27,8 @@ from kdpipe.training.optimizer import Schedule
 
 _CPU = torch.device("cpu")
 _CALIBRATION_IMAGES, _IMAGES_A_FEED, _PROBE_IMAGES, _VALIDATION_IMAGES = 192, 4, 12, 1500
-_REPAIR_FLOPS, _REPAIR_IMAGES, _REPAIR_BATCH = 1.5e12, (1500, 5000), 16
-_REPAIR_RATE = 0.03  # in steps of the integer grid
+_REPAIR_FLOPS, _REPAIR_IMAGES, _REPAIR_BATCH = 1e12, (1500, 3000), 16
+_REPAIR_RATES = (0.003, 0.015)  # in steps of the integer grid; worse damage takes larger ones
 _LEAST_SHRINKAGE = 3
 
 
@@ -69,21 +69,22 @@ class Search:
         if can_simulate(self._content(start)):
             for names in self.job.once("sensitive", probe)["sets"]:
                 yield self._try_recipes(replace(recipe, in_float=tuple(names)))
-            damaged = self._best()
+            # Layers in float slow the file down, so they must earn their place.
+            damaged = self._best() if self._best()["divergence"] < 0.75 * start["divergence"] else start
             yield self._try(f"{damaged['recipe']}, repaired by distillation", partial(self._repaired, damaged))
         yield self._try_recipes(replace(recipe, signed=False))  # on x86, slower than float
 
     def _is_accurate(self, trial: Json) -> bool:
         return bool(trial["loss"] <= self.settings["max_loss"])
 
-    def _best(self, trials: list[Json] | None = None) -> Json:
+    def _best(self) -> Json:
         def rank(trial: Json) -> tuple[bool, bool, float]:
             too_large = trial["size_mb"] > max(
                 len(self.float) / 1e6 / _LEAST_SHRINKAGE, 1.05 * self.tried[0]["size_mb"]
             )
             return too_large, not self._is_accurate(trial), trial["divergence"]
 
-        return min(trials or self.tried, key=rank)
+        return min(self.tried, key=rank)
 
     def _content(self, trial: Json) -> bytes:
         return (self.job.scratch / f"{trial['sha256']}.onnx").read_bytes()
@@ -112,7 +113,8 @@ class Search:
             self.train.sample(images) if len(self.train) == self.train.labelled else np.arange(len(self.train))[:images]
         )
         feed = Feed(self.train, Augmentation(**self.settings["augmentation"]), _REPAIR_BATCH, 0, _CPU, rows=rows)
-        schedule = Schedule(min(30, round(images / len(rows))), feed.batch_size, "adamw", _REPAIR_RATE, 0.0, 0)
+        rate = float(np.clip(trial["divergence"] / 10, *_REPAIR_RATES))
+        schedule = Schedule(min(30, round(images / len(rows))), feed.batch_size, "adamw", rate, 0.0, 0)
         Trainer(method, feed, schedule, Machine(_CPU, bfloat16=False), self.job).run()
         return method.graphs[0].content()
 

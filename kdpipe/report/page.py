@@ -69,31 +69,20 @@ def render(
         wrong=len(wrong),
         confusion={"classes": shown, "rows": [[pairs[true, said] for said in shown] for true in shown]},
         curves=figures.curves({name: about["history"] for name, about in stages.items() if "history" in about}),
-        graph=_layout(graph, seconds),
+        stages={name: seconds.get(name) for name in graph},
+        edges=_edges(graph),
     )
 
 
-def _layout(graph: dict[str, list[str]], seconds: dict[str, float]) -> Json:
-    """Puts each stage a row below the last one that it needs. Edges that a longer path implies are left out."""
-    depth: dict[str, int] = {}
+def _edges(graph: dict[str, list[str]]) -> list[tuple[int, int]]:
+    """Pairs of positions, each stage after the one that it needs. Edges that a longer path implies are left out."""
     above: dict[str, set[str]] = {}
     for name, needs in graph.items():
-        depth[name] = 1 + max((depth[other] for other in needs), default=-1)
         above[name] = set(needs).union(*(above[other] for other in needs))
-    columns: Counter[int] = Counter()
-    nodes = {}
-    for name in graph:
-        nodes[name] = {
-            "name": name,
-            "x": 150 * columns[depth[name]],
-            "y": 44 * depth[name],
-            "seconds": seconds.get(name),
-        }
-        columns[depth[name]] += 1
-    edges = [
-        (nodes[other], nodes[name])
+    names = list(graph)
+    return [
+        (names.index(other), names.index(name))
         for name, needs in graph.items()
         for other in needs
         if not any(other in above[third] for third in needs)
     ]
-    return {"nodes": nodes.values(), "edges": edges, "width": 150 * max(columns.values()), "height": 44 * len(columns)}

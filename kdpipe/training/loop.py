@@ -80,7 +80,7 @@ class Trainer:
             torch.stack(list(losses.values())).sum().backward()
             for optimizer in optimizers:
                 for group in optimizer.param_groups:
-                    group["lr"] = self.schedule.lr * rate(self.progress.step, self.steps)
+                    group["lr"] = self.schedule.lr * group.get("pace", 1) * rate(self.progress.step, self.steps)
                 optimizer.step()
             for name, loss in losses.items():
                 self.sums[name] = self.sums.get(name, 0) + loss.detach()

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from kdpipe.training.machine import Machine
 
 _WARM_UP = 0.1
+_HEAD_PACE = 5
 _BAND = 192
 
 
@@ -75,8 +76,11 @@ def build_optimizers(module: nn.Module, schedule: Schedule, machine: Machine) ->
     # Muon suits the hidden convolutions: not the stem, depthwise kernels or heads.
     hidden = [p for p in trained if schedule.optimizer == "muon" and p.ndim == 4 and p.shape[1] > 3]
     rest = [p for p in trained if all(p is not other for other in hidden)]
+    matrices = [p for p in rest if p.ndim > 1]
+    # A pretrained network's new head starts from zero, and has much farther to go than the rest.
     groups = [
-        {"params": [p for p in rest if p.ndim > 1], "weight_decay": schedule.weight_decay},
+        {"params": [p for p in matrices if p.any()], "weight_decay": schedule.weight_decay},
+        {"params": [p for p in matrices if not p.any()], "weight_decay": schedule.weight_decay, "pace": _HEAD_PACE},
         {"params": [p for p in rest if p.ndim <= 1], "weight_decay": 0.0},
     ]
     if schedule.optimizer == "sgd":
