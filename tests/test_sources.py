@@ -59,6 +59,8 @@ def test_wrappers_nesting_litter_and_links_change_nothing(fingerprint, clean, tm
 def test_split_folders_under_their_usual_names(session, tmp_path, names):
     for number, name in enumerate(names):
         photos(tmp_path / name, 6 - number, start=10 * number, classes=CLASSES[number == 1 :])
+    (tmp_path / names[2] / "warm").mkdir()
+    (tmp_path / names[2] / "red").rename(tmp_path / names[2] / "warm" / "red")
     found = session.inspect(tmp_path)
     assert found["counts"] == {"train": [6, 6, 6], "val": [0, 5, 5], "test": [4, 4, 4]}
     assert found["cut"] == []

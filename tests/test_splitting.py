@@ -16,7 +16,9 @@ seeds = st.integers(0, 2**32)
 def cut(hashes, labels, groups=None):
     thumbnails = np.stack([np.random.default_rng(h).integers(0, 256, similar.THUMBNAIL, np.uint8) for h in hashes])
     groups = np.full(len(hashes), -1) if groups is None else groups
-    images = split.Catalogue(hashes, np.ones(len(hashes)), labels, groups, similar.find_links(hashes, thumbnails))
+    images = split.Catalogue(
+        hashes, np.ones(len(hashes)), labels, groups, similar.find_links(hashes, thumbnails, similar.BURST)
+    )
     return split.cut(images, split.tolerances(images, similar.BURST), np.zeros(len(hashes), int), SHARES)
 
 
@@ -52,7 +54,7 @@ def test_copies_are_found_among_many_images():
     random = np.random.default_rng(0)
     originals = np.stack([np.asarray(picture("red", seed)) for seed in range(5000)])
     copies = (originals[:200] + random.integers(-2, 3, originals[:200].shape)).clip(0, 255).astype(np.uint8)
-    links = similar.find_links(np.arange(5200), np.concatenate([originals, copies]))
+    links = similar.find_links(np.arange(5200), np.concatenate([originals, copies]), similar.COPY)
     assert set(zip(links.first.tolist(), links.second.tolist(), strict=True)) == {(i, 5000 + i) for i in range(200)}
 
 

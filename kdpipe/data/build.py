@@ -45,10 +45,10 @@ def build(job: Job, held_out: Path | None = None) -> Json:
     items, hashes, labels, given = [items[p] for p in positions], hashes[positions], labels[positions], given[positions]
     thumbnails = _thumbnails(records, positions, job.scratch / "thumbnails.npy", job)
     _, groups = np.unique(["", *(item.group for item in items)], return_inverse=True)
-    links = similar.find_links(hashes, thumbnails)
-    catalogue = split.Catalogue(hashes, areas[positions], labels, groups[1:] - 1, links)
     # Distinct tiny pictures, such as two handwritten ones, are as alike as the frames of a burst.
     loosest = similar.BURST if max(sizes["median"]) > TINY_SIDE else similar.COPY
+    links = similar.find_links(hashes, thumbnails, loosest)
+    catalogue = split.Catalogue(hashes, areas[positions], labels, groups[1:] - 1, links)
     tolerance = split.tolerances(catalogue, loosest)
     splits = split.drop_leaks(catalogue, tolerance, given)
     if held_out:
@@ -111,7 +111,7 @@ def _copies_of_held_out(hashes: Array, thumbnails: Array, names: list[str], data
     numbers = {name: number for number, name in enumerate(facts["classes"]) if not name.isdigit()}
     labels = np.concatenate([[numbers.get(name, -1) for name in names], *(images.labels for images in held)])
     hashes = np.concatenate([hashes, records.column("hash")[positions]])
-    links = similar.find_links(hashes, np.concatenate([thumbnails, held_thumbnails]))
+    links = similar.find_links(hashes, np.concatenate([thumbnails, held_thumbnails]), similar.COPY)
     both = split.Catalogue(hashes, np.ones(len(hashes)), labels, np.full(len(hashes), -1), links)
     splits = np.where(np.arange(len(hashes)) < len(names), split.TRAIN, split.TEST)
     dropped: Array = split.drop_leaks(both, split.tolerances(both, similar.COPY), splits) == split.DROPPED

@@ -88,10 +88,9 @@ def class_folders(tree: Tree, level: str | None) -> Listing | None:
         if loose := images.pop((), None):
             where = f" of the {split} split" if split else ""
             notes.append(f"Left out {len(loose)} images{where} that lie in no class folder: {some(loose, 3)}.")
-    folders = {folder for images in by_split.values() for folder in images}
-    if not folders:
+    if not any(by_split.values()):
         return None
-    names = _class_names(folders, level)
+    names = _class_names(by_split, level)
     entries = [
         Entry(path, names[folder], split)
         for split, images in by_split.items()
@@ -101,7 +100,7 @@ def class_folders(tree: Tree, level: str | None) -> Listing | None:
     if tree.empty:
         notes.append(f"Empty folders: {some(tree.empty)}.")
     if tree.others:
-        notes.append(f"Ignored, as not images: {some((path.name for path in tree.others), 3)}.")
+        notes.append(f"Ignored, as not images: {some(dict.fromkeys(path.name for path in tree.others), 3)}.")
     return Listing("class folders", entries, notes)
 
 
@@ -142,15 +141,17 @@ def _without_own_wrapper(split: str, images: Images) -> Images:
     return images
 
 
-def _class_names(folders: set[Folder], level: str | None) -> dict[Folder, str]:
-    cleaned = {folder: tuple(map(clean_label, folder)) for folder in folders}
+def _class_names(by_split: dict[str, Images], level: str | None) -> dict[Folder, str]:
+    cleaned = {folder: tuple(map(clean_label, folder)) for images in by_split.values() for folder in images}
     if level == "top":
         return {folder: parts[0] for folder, parts in cleaned.items()}
     distinct = set(cleaned.values())
-    by_leaf = defaultdict(list)
-    for parts in sorted(distinct):
-        by_leaf[parts[-1]].append("/".join(parts))
-    repeated = next((paths for paths in by_leaf.values() if len(paths) > 1), None)
+    # One class may be nested differently in each split; only namesakes within a split are ambiguous.
+    by_leaf = defaultdict(set)
+    for split, images in by_split.items():
+        for folder in images:
+            by_leaf[split, cleaned[folder][-1]].add("/".join(cleaned[folder]))
+    repeated = next((sorted(paths) for paths in by_leaf.values() if len(paths) > 1), None)
     mixed = sorted({"/".join(parts[:n]) for parts in distinct for n in range(1, len(parts)) if parts[:n] in distinct})
     if level is None and (repeated or mixed):
         cause = f"{some(repeated, 3)} end in the same name" if repeated else f"{mixed[0]} holds both images and folders"

@@ -11,7 +11,7 @@ IDENTICAL, COPY, BURST = 0, 1, 2
 THUMBNAIL = (24, 24, 3)
 
 _TABLES, _BITS, _WINDOW, _NEIGHBOURS = 12, 20, 256, 4
-_CANDIDATE_CORRELATION = 0.8
+_CANDIDATE_CORRELATIONS = {COPY: 0.97, BURST: 0.85}
 _BURST_CORRELATION = 0.96
 # In grey levels. Resizing and recompressing move every pixel a little; a flaw moves a few pixels a lot.
 _COPY_MEAN_GAP, _COPY_LARGEST_GAP = 3.0, 24
@@ -32,14 +32,16 @@ def thumbnail(pixels: Array) -> Array:
     return np.asarray(image.resize(THUMBNAIL[:2], Image.Resampling.BILINEAR).convert("RGB"))
 
 
-def find_links(hashes: Array, thumbnails: Array) -> Links:
+def find_links(hashes: Array, thumbnails: Array, loosest: int) -> Links:
     _, distinct, inverse = np.unique(hashes, return_index=True, return_inverse=True)
     repeats = np.flatnonzero(distinct[inverse] != np.arange(len(hashes)))
     signatures = np.concatenate([_signature(thumbnails[rows]) for rows in _chunks(distinct)])
-    first, second = distinct[_candidates(signatures)]
-    levels = [_level(thumbnails[a], thumbnails[b]) for a, b in zip(_chunks(first), _chunks(second), strict=True)]
+    first, second = distinct[_candidates(signatures, _CANDIDATE_CORRELATIONS[loosest])]
+    levels = [
+        _level(thumbnails[a], thumbnails[b], loosest) for a, b in zip(_chunks(first), _chunks(second), strict=True)
+    ]
     level = np.concatenate(levels)
-    alike = level <= BURST
+    alike = level <= loosest
     return Links(
         np.concatenate([repeats, first[alike]]),
         np.concatenate([distinct[inverse][repeats], second[alike]]),
@@ -64,7 +66,7 @@ def _signature(thumbnails: Array) -> Array:
     return _unit(grey[:, ::2, ::2] + grey[:, 1::2, ::2] + grey[:, ::2, 1::2] + grey[:, 1::2, 1::2])
 
 
-def _candidates(signatures: Array) -> Array:
+def _candidates(signatures: Array, least: float) -> Array:
     """Sorts by several random-hyperplane codes, and pairs each image with the best matches that sort near it."""
     count = len(signatures)
     window = count if count <= 16 * _WINDOW else _WINDOW
@@ -81,7 +83,7 @@ def _candidates(signatures: Array) -> Array:
             # The first close match ties together a crowd that is larger than the few best matches.
             picks = [(correlation > _BURST_CORRELATION).argmax(1)]
             for _ in range(_NEIGHBOURS + 1):
-                close = correlation[np.arange(len(rows)), picks[-1]] > _CANDIDATE_CORRELATION
+                close = correlation[np.arange(len(rows)), picks[-1]] > least
                 a, b = rows[close], near[picks[-1][close]]
                 found.append(np.minimum(a, b) * count + np.maximum(a, b))
                 correlation[np.arange(len(rows)), picks[-1]] = -1
@@ -90,9 +92,11 @@ def _candidates(signatures: Array) -> Array:
     return np.stack(np.divmod(pairs, max(count, 1)))
 
 
-def _level(a: Array, b: Array) -> Array:
+def _level(a: Array, b: Array, loosest: int) -> Array:
     gap = np.abs(a.astype(np.int16) - b)
     copy = (gap.mean((1, 2, 3)) <= _COPY_MEAN_GAP) & (gap.max((1, 2, 3), initial=0) <= _COPY_LARGEST_GAP)
+    if loosest == COPY:
+        return np.where(copy, COPY, BURST + 1)
     # A burst moves the frame a little, so try each shift by one thumbnail pixel.
     grey_a, grey_b = a.sum(3, dtype=np.float32), b.sum(3, dtype=np.float32)
     centre, side = _unit(grey_a[:, 1:-1, 1:-1]), THUMBNAIL[0] - 2

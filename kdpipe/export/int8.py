@@ -58,7 +58,8 @@ class Search:
 
     def _rounds(self) -> Iterator[None]:
         """From the quickest to try, which are also the fastest to run, to the dearest."""
-        yield self._try_recipes(Recipe(), Recipe(clipped=False), Recipe(per_channel=False))
+        self._try_recipes(Recipe(), Recipe(clipped=False), Recipe(per_channel=False))
+        yield
         start = self._best()
         recipe, images = self.recipes[start["recipe"]], self._images[:_PROBE_IMAGES]
 
@@ -68,11 +69,14 @@ class Search:
 
         if can_simulate(self._content(start)):
             for names in self.job.once("sensitive", probe)["sets"]:
-                yield self._try_recipes(replace(recipe, in_float=tuple(names)))
+                self._try_recipes(replace(recipe, in_float=tuple(names)))
+                yield
             # Layers in float slow the file down, so they must earn their place.
             damaged = self._best() if self._best()["divergence"] < 0.75 * start["divergence"] else start
-            yield self._try(f"{damaged['recipe']}, repaired by distillation", partial(self._repaired, damaged))
-        yield self._try_recipes(replace(recipe, signed=False))  # on x86, slower than float
+            self._try(f"{damaged['recipe']}, repaired by distillation", partial(self._repaired, damaged))
+            yield
+        self._try_recipes(replace(recipe, signed=False))  # on x86, slower than float
+        yield
 
     def _is_accurate(self, trial: Json) -> bool:
         return bool(trial["loss"] <= self.settings["max_loss"])

@@ -52,7 +52,7 @@ def trace(module: nn.Module, example: Tensor, outputs: list[str], opset: int = 1
     # The TorchScript exporter is many times faster than the default one, and honours old opsets.
     content = io.BytesIO()
     try:
-        with warnings.catch_warnings(action="ignore"):
+        with warnings.catch_warnings(action="ignore"), torch.no_grad():
             torch.onnx.export(
                 module.eval(),
                 (example,),

@@ -89,7 +89,8 @@ class QdqGraph(nn.Module):
         self.constants = _tensors(self.model)
         self.pooled = [node.input[0] for node in graph.node if node.op_type in ("Gemm", "MatMul", "Conv")][-1]
         floats = _tensors(onnx.load_from_string(unrounded)) if unrounded else {}
-        self.integers, self.places = nn.ParameterList(), {}
+        self.integers = nn.ParameterList()
+        self.places: dict[str, int] = {}
         for node, attributes in self.nodes:
             name = node.input[0]
             if node.op_type == "DequantizeLinear" and name in self.constants and name not in self.places:

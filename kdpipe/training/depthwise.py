@@ -26,7 +26,7 @@ def suits(module: nn.Module) -> bool:
 
 class DepthwiseConv(nn.Conv2d):
     def forward(self, input: Tensor) -> Tensor:
-        if not torch.is_grad_enabled() or torch.jit.is_tracing():
+        if not torch.is_grad_enabled():
             return super().forward(input)
         output: Tensor = _Depthwise.apply(input, self.weight.to(input.dtype), self.stride, self.padding)
         return output if self.bias is None else output + self.bias.to(output.dtype)[:, None, None]

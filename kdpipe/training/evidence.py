@@ -28,12 +28,14 @@ def weigh(network: Network, val: Images) -> Json:
     blind = classes <= _FEW_CLASSES and np.mean(recall[~np.isnan(recall)] <= 1.3 / classes) >= 1 / 3
     before = _confidence(plain, labels)
     facts: Json = {"balanced_accuracy": quick_scores(plain, labels)["balanced_accuracy"], "blind": bool(blind)}
+    # A quick model is shaky on many classes, so any change costs it more.
+    least = 0.75 if classes <= _FEW_CLASSES else 0.6
     for name, (change, draws) in _CHANGES.items():
         after = np.mean([_confidence(logits_of(network, val, rows, change, v), labels) for v in range(draws)], axis=0)
         if name == "horizontal":  # each image was mirrored in one of the two draws
             after = 2 * after - before
         kept = _kept(before, after, labels, classes)
-        facts[name] = {"kept": kept, "safe": bool(not blind and kept >= 0.7)}
+        facts[name] = {"kept": kept, "safe": bool(not blind and kept >= least)}
     return facts
 
 
