@@ -155,8 +155,8 @@ def test_repair_runs_when_no_recipe_is_accurate_enough(quantised, tmp_path):
     recipes = [trial["recipe"] for trial in found["tried"]]
     assert not found["accurate"]
     assert any("in float" in recipe for recipe in recipes)
-    before = found["tried"][recipes.index(recipes[-1].removesuffix(", repaired by distillation"))]
-    assert found["tried"][-1]["divergence"] < before["divergence"]
+    before = found["tried"][recipes.index(recipes[-2].removesuffix(", repaired by distillation"))]
+    assert found["tried"][-2]["divergence"] < before["divergence"]
 
 
 def test_an_automatic_student_fits_the_budget_or_says_what_would(session, project):

@@ -40,7 +40,8 @@ def with_weights(session, project):
     known = facts(project, "teacher")["blueprint"]
 
     def run(finetune=None, **more):
-        teacher = {"model": "cifar_resnet8", "weights": "w.pt", "mean": known["mean"], "std": known["std"]} | more
+        teacher = {"model": "cifar_resnet8", "weights": "w.pt", "mean": known["mean"], "std": known["std"]}
+        teacher |= {"image_size": known["size"]} | more
         changes = {} if finetune is None else {"finetune": finetune}
         return session.run(write_spec(project, teacher=teacher, **changes), until="targets")
 

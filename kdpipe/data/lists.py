@@ -56,7 +56,10 @@ def read_list(path: Path, asked: columns.Asked) -> Listing:
             continue
         found = find(cell["path"])
         split = split_named(cell["split"]) or split_named(path.stem)
-        found = [file for file in found if split and split in map(split_named, Path(file).parts[-4:-1])] or found
+        for own in filter(None, (split_named(path.stem), split) if len(found) > 1 else ()):
+            found = [
+                file for file in found if own in map(split_named, Path(file).relative_to(path.parent).parts)
+            ] or found
         if any(cells[width:]):
             problems.append(f"line {line}: {len(cells)} cells, where other rows have {width}; quote a cell's commas")
         elif not cell["path"] or not cell["label"]:

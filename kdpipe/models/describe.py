@@ -17,6 +17,10 @@ from kdpipe.models.onnx_model import OnnxModel
 from kdpipe.specs.catalog import model_kind
 
 
+class _UnsuitedInputError(InputError):
+    """Says less than any other error, since it may only mean that the wrong input was tried."""
+
+
 def settle(role: str, wish: Json, job: Job) -> tuple[Network, Json]:
     """The untrained network that `wish` asks for, and facts about it."""
     kind = model_kind(wish["model"])
@@ -46,7 +50,7 @@ def settle(role: str, wish: Json, job: Job) -> tuple[Network, Json]:
             errors.append(error)
         else:
             return network, facts | _cost(network)
-    raise errors[0]
+    raise min(errors, key=lambda error: isinstance(error, _UnsuitedInputError))
 
 
 def _from_onnx(blueprint: Blueprint, wish: Json, job: Job) -> tuple[Blueprint, list[str] | None]:
@@ -78,7 +82,7 @@ def _working(role: str, blueprint: Blueprint, wish: Json, job: Job) -> Network:
             )
     except (RuntimeError, AssertionError, ValueError, TypeError, AttributeError, NameError) as error:
         height, width = blueprint.size
-        raise InputError(
+        raise _UnsuitedInputError(
             f"The {role} cannot take {height} x {width} images; try another image_size. ({error})"
         ) from None
     if not isinstance(logits, Tensor) or logits.shape != expected:

@@ -45,7 +45,7 @@ def tasks_for(stages: Sequence[Stage], builder: Builder, failures: list[Exceptio
     Register.clear_instance_cache()  # or a later build would be handed this one's tasks
     tasks: dict[str, StageTask] = {}
     for position, stage in enumerate(stages):
-        task = tasks[stage.id] = StageTask(name=stage.name, key=stage.key)
+        task = tasks[stage.id] = StageTask(name=stage.name, key=stage.key)  # type: ignore[call-arg]
         task.stage, task.builder, task.failures, task.priority = stage, builder, failures, -position
         task.upstream = [tasks[other.id] for other in stage.needs.values() if other.id in tasks]
     return list(tasks.values())

@@ -11,6 +11,7 @@ from kdpipe.training.inference import logits_of
 
 _IMAGES = 128
 _NORMALISATIONS = (([0.0], [1.0]), (IMAGENET_MEAN, IMAGENET_STD), ([0.5], [0.5]), ([0.0], [1 / 255]))
+_CLEARLY_LOWER = 0.85
 _SIDES = (32, 64, 128, 224)
 
 
@@ -26,10 +27,14 @@ def best(network: Network, val: Images, columns: list[int], size: bool, normalis
                 losses[key] = math.inf
         return losses[key]
 
+    def clearly_best(present: Blueprint, others: list[Blueprint]) -> Blueprint:
+        rival = min([present, *others], key=loss)
+        return rival if loss(rival) < _CLEARLY_LOWER * loss(present) else present
+
     sizes = [[side, side] for side in _SIDES if side <= 2 * max(val.shape[:2])] if size else []
     chosen = network.blueprint
     for _ in range(2):  # a wrong size can hide the right normalisation, and the reverse
         usual = _NORMALISATIONS if normalisation else ()
-        chosen = min([chosen, *(replace(chosen, mean=mean, std=std) for mean, std in usual)], key=loss)
-        chosen = min([chosen, *(replace(chosen, size=each) for each in sizes)], key=loss)
+        chosen = clearly_best(chosen, [replace(chosen, mean=mean, std=std) for mean, std in usual])
+        chosen = clearly_best(chosen, [replace(chosen, size=each) for each in sizes])
     return Network(network.body, chosen)
