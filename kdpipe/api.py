@@ -102,7 +102,7 @@ class Session:
     def inspect(self, path: PathLike, overrides: Overrides = None) -> dict[str, Any]:
         """What kdpipe understands of a data source, or of a spec's. It leaves nothing behind."""
         source = _absolute(path)
-        given: SpecSource = source if source.suffix == ".json" else {"data": {"path": source}}
+        given: SpecSource = source if source.suffix.lower() == ".json" else {"data": {"path": source}}
         spec = next(iter(load(given, {**(overrides or {}), "data.skip_unreadable": True}).cells.values()))
         with tempfile.TemporaryDirectory() as folder:
             run = Run(spec, spec.name, Store(Path(folder)), Path(folder), self._host, self._display, until="data")
@@ -180,7 +180,7 @@ def open_model(model: PathLike) -> "Classifier":
     from kdpipe.device.predict import Classifier
 
     path = _absolute(model)
-    if path.suffix == ".json":
+    if path.suffix.lower() == ".json":
         project = load(path)
         path = project.base / "runs" / project.name
     file = next((p for p in (path, path / "student.onnx", path / "bundle" / "student.onnx") if p.is_file()), None)
@@ -208,7 +208,7 @@ def predict(model: PathLike, images: Sequence[PathLike]) -> list[Prediction]:
 def gc(store: PathLike = ".kdpipe", *, delete: bool = False, unfinished: bool = False) -> list[cleanup.Garbage]:
     """What no run needs any more; with `delete`, also deletes it. `store` may be a spec, for the store beside it."""
     root = _absolute(store)
-    root = root.with_name(".kdpipe") if root.suffix == ".json" and root.is_file() else root
+    root = root.with_name(".kdpipe") if root.suffix.lower() == ".json" and root.is_file() else root
     if not root.is_dir():
         raise InputError(f"There is no store at {root}.")
     return cleanup.collect(Store(root), delete, unfinished)
