@@ -11,11 +11,11 @@ IDENTICAL, COPY, BURST = 0, 1, 2
 THUMBNAIL = (24, 24, 3)
 
 _TABLES, _BITS, _WINDOW, _NEIGHBOURS = 12, 20, 256, 4
-_CANDIDATE_CORRELATIONS = {COPY: 0.97, BURST: 0.85}
-_BURST_CORRELATION = 0.96
+_CANDIDATE_CORRELATIONS = {COPY: 0.97, BURST: 0.75}
+_BURST_CORRELATION = 0.95
 # In grey levels. Resizing and recompressing move every pixel a little; a flaw moves a few pixels a lot.
-_COPY_MEAN_GAP, _COPY_LARGEST_GAP = 3.0, 24
-_SHIFTS = [(y, x) for y in range(3) for x in range(3)]
+_COPY_MEAN_GAP, _COPY_LARGEST_GAP = 5.0, 32
+_SHIFTS = [(y, x) for y in range(5) for x in range(5)]
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ def thumbnail(pixels: Array) -> Array:
 def find_links(hashes: Array, thumbnails: Array, loosest: int) -> Links:
     _, distinct, inverse = np.unique(hashes, return_index=True, return_inverse=True)
     repeats = np.flatnonzero(distinct[inverse] != np.arange(len(hashes)))
-    signatures = np.concatenate([_signature(thumbnails[rows]) for rows in _chunks(distinct)])
+    signatures = np.concatenate([_unit(_blurred(thumbnails[rows])[:, ::2, ::2]) for rows in _chunks(distinct)])
     first, second = distinct[_candidates(signatures, _CANDIDATE_CORRELATIONS[loosest])]
     levels = [
         _level(thumbnails[a], thumbnails[b], loosest) for a, b in zip(_chunks(first), _chunks(second), strict=True)
@@ -61,9 +61,11 @@ def _unit(images: Array) -> Array:
     return unit
 
 
-def _signature(thumbnails: Array) -> Array:
-    grey = thumbnails.sum(3, dtype=np.float32)
-    return _unit(grey[:, ::2, ::2] + grey[:, 1::2, ::2] + grey[:, ::2, 1::2] + grey[:, 1::2, 1::2])
+def _blurred(thumbnails: Array) -> Array:
+    """Grey sums over each 2 x 2 window."""
+    grey = thumbnails.astype(np.float32) @ np.ones(3, np.float32)
+    sums: Array = grey[:, :-1, :-1] + grey[:, 1:, :-1] + grey[:, :-1, 1:] + grey[:, 1:, 1:]
+    return sums
 
 
 def _candidates(signatures: Array, least: float) -> Array:
@@ -97,9 +99,10 @@ def _level(a: Array, b: Array, loosest: int) -> Array:
     copy = (gap.mean((1, 2, 3)) <= _COPY_MEAN_GAP) & (gap.max((1, 2, 3), initial=0) <= _COPY_LARGEST_GAP)
     if loosest == COPY:
         return np.where(copy, COPY, BURST + 1)
-    # A burst moves the frame a little, so try each shift by one thumbnail pixel.
-    grey_a, grey_b = a.sum(3, dtype=np.float32), b.sum(3, dtype=np.float32)
-    centre, side = _unit(grey_a[:, 1:-1, 1:-1]), THUMBNAIL[0] - 2
-    best = np.max([(centre * _unit(grey_b[:, y : y + side, x : x + side])).sum(1) for y, x in _SHIFTS], axis=0)
-    same_colour = np.abs(a.mean((1, 2)) - b.mean((1, 2))).max(1, initial=0) < 32
+    # A burst moves the frame a little, so blur both and try each shift of up to two thumbnail pixels.
+    blurred_a, blurred_b = _blurred(a), _blurred(b)
+    centre, side = _unit(blurred_a[:, 2:-2:2, 2:-2:2]), blurred_a.shape[1] - 4
+    shifted = (_unit(blurred_b[:, y : y + side : 2, x : x + side : 2]) for y, x in _SHIFTS)
+    best = np.max([(centre * each).sum(1) for each in shifted], axis=0)
+    same_colour = np.abs(a.mean((1, 2)) - b.mean((1, 2))).max(1, initial=0) < 24
     return np.where(copy, COPY, np.where((best > _BURST_CORRELATION) & same_colour, BURST, BURST + 1))

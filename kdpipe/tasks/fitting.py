@@ -28,5 +28,5 @@ def publish(job: Job, network: Network, **facts: object) -> Json:
 def fit(job: Job, method: Method, machine: Machine, val: Images | None, stored_views: int | None = None) -> Json:
     schedule, augmentation = Schedule(**job.settings["schedule"]), Augmentation(**job.settings["augmentation"])
     feed = Feed(training_images(job), augmentation, schedule.batch_size, schedule.seed, machine.device, stored_views)
-    validate = validator(method.network, val) if val else None
+    validate = validator(method.network, val, job.context["flops"]) if val else None
     return publish(job, method.network, **Trainer(method, feed, schedule, machine, job).run(validate))

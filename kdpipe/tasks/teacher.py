@@ -39,7 +39,7 @@ def trained(job: Job) -> Json:
 def _train(job: Job, network: Network, machine: Machine) -> Json:
     # No label smoothing: it erases the likeness between classes, which is what a teacher passes on.
     method = Labels(network, Teaching(), {"smoothing": 0.0})
-    return fit(job, method, machine.for_cost(job.context["about"]["flops"]), Images(job.inputs["data"], "val"))
+    return fit(job, method, machine.for_cost(job.context["flops"]), Images(job.inputs["data"], "val"))
 
 
 def from_file(job: Job) -> Json:
@@ -50,7 +50,7 @@ def from_file(job: Job) -> Json:
         weights.load_strictly(network.body, weights.read_state(path), str(path))
     if "data" not in job.inputs:
         return publish(job, network)
-    network = preprocessing.best(network, Images(job.inputs["data"], "val"), **settings["unstated"])
+    network = preprocessing.best(job, network, Images(job.inputs["data"], "val"), **settings["unstated"])
     found = network.blueprint
     note = (
         f"The spec leaves open how the teacher's input is prepared. Of the usual ways, image_size {found.size}, "

@@ -15,7 +15,7 @@ from kdpipe.report.metrics import quick_scores
 from kdpipe.training.loop import Validate
 
 Runner = Callable[[Views], Tensor]
-_VALIDATION_IMAGES = 2_000
+_VALIDATION_FLOPS = 2e12
 
 
 def chunk_size(size: tuple[int, int]) -> int:
@@ -41,8 +41,10 @@ def logits_of(
     return torch.cat(outputs).cpu().numpy()
 
 
-def validator(network: Network, images: Images) -> Validate:
-    rows = np.arange(len(images)) if len(images) <= _VALIDATION_IMAGES else images.sample(_VALIDATION_IMAGES)
+def validator(network: Network, images: Images, flops: int) -> Validate:
+    """On as many images as take a few seconds, since no checkpoint is saved meanwhile."""
+    count = int(np.clip(_VALIDATION_FLOPS // flops, 100, 2_000))
+    rows = np.arange(len(images)) if len(images) <= count else images.sample(count)
     return lambda: quick_scores(logits_of(network, images, rows), images.labels[rows])
 
 

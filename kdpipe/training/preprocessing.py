@@ -1,9 +1,11 @@
 """Finds the input size and normalisation that a user's weights were trained with, where the spec does not say."""
 
 import math
-from dataclasses import replace
+from dataclasses import asdict, replace
 
 from kdpipe.data.images import Images
+from kdpipe.files import Json, digest_of
+from kdpipe.job import Job
 from kdpipe.models.network import Blueprint, Network
 from kdpipe.models.published import IMAGENET_MEAN, IMAGENET_STD
 from kdpipe.report.metrics import fit_temperature, log_loss
@@ -15,17 +17,18 @@ _CLEARLY_LOWER = 0.85
 _SIDES = (32, 64, 128, 224)
 
 
-def best(network: Network, val: Images, columns: list[int], size: bool, normalisation: bool) -> Network:
-    rows, losses = val.sample(_IMAGES), {}
+def best(job: Job, network: Network, val: Images, columns: list[int], size: bool, normalisation: bool) -> Network:
+    rows = val.sample(_IMAGES)
+
+    def measure(blueprint: Blueprint) -> Json:
+        try:
+            logits = logits_of(Network(network.body, blueprint).eval(), val, rows)[:, columns]
+        except (RuntimeError, AssertionError, ValueError):  # it does not take that size
+            return {"loss": math.inf}
+        return {"loss": log_loss(logits / fit_temperature(logits, val.labels[rows]), val.labels[rows])}
 
     def loss(blueprint: Blueprint) -> float:
-        if (key := repr(blueprint)) not in losses:
-            try:
-                logits = logits_of(Network(network.body, blueprint).eval(), val, rows)[:, columns]
-                losses[key] = log_loss(logits / fit_temperature(logits, val.labels[rows]), val.labels[rows])
-            except (RuntimeError, AssertionError, ValueError):  # it does not take that size
-                losses[key] = math.inf
-        return losses[key]
+        return float(job.once(digest_of(asdict(blueprint)), lambda: measure(blueprint))["loss"])
 
     def clearly_best(present: Blueprint, others: list[Blueprint]) -> Blueprint:
         rival = min([present, *others], key=loss)
