@@ -4,15 +4,15 @@ import hashlib
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import cached_property, partial
+from itertools import chain
 
 import numpy as np
 import torch
-from scipy.special import rel_entr, softmax
-from torch import Tensor
+from scipy.special import rel_entr
 
 from kdpipe.data.feed import Feed
 from kdpipe.data.images import Images
-from kdpipe.data.views import Augmentation, Views
+from kdpipe.data.views import PLAIN, Augmentation, Views
 from kdpipe.device.predict import Classifier
 from kdpipe.export import quantizer
 from kdpipe.export.onnx_file import ExportError, runtime_errors
@@ -29,6 +29,7 @@ _CPU = torch.device("cpu")
 _CALIBRATION_IMAGES, _IMAGES_A_FEED, _PROBE_IMAGES, _VALIDATION_IMAGES = 192, 4, 12, 1500
 _REPAIR_FLOPS, _REPAIR_IMAGES, _REPAIR_BATCH = 1e12, (1500, 3000), 16
 _REPAIR_RATES = (0.003, 0.015)  # in steps of the integer grid; worse damage takes larger ones
+_LEAST_EVIDENCE = 200
 _LEAST_SHRINKAGE = 3
 
 
@@ -39,9 +40,6 @@ class Search:
         self.train = Images(job.inputs["data"], "train", job.inputs.get("unlabeled"))
         self.val = Images(job.inputs["frames"], "val")
         self.rows = np.arange(min(len(self.val), _VALIDATION_IMAGES))  # rows are in hash order: a fair sample
-        self.temperature = job.facts("export")["temperature"]
-        logits = np.load(job.inputs["export"] / "float-val.npy")[self.rows]
-        self.expected = softmax(logits / self.temperature, axis=1)
         self.tried: list[Json] = []
         self.recipes: dict[str, Recipe] = {}
 
@@ -61,7 +59,10 @@ class Search:
         self._try_recipes(Recipe(), Recipe(clipped=False), Recipe(per_channel=False))
         yield
         start = self._best()
-        recipe, images = self.recipes[start["recipe"]], self._images[:_PROBE_IMAGES]
+        recipe, images = (
+            self.recipes[start["recipe"]],
+            torch.from_numpy(self._calibration[:_PROBE_IMAGES]).permute(0, 3, 1, 2).float(),
+        )
 
         def probe() -> Json:
             self.job.progress("finding sensitive layers", 1, 2)
@@ -97,13 +98,34 @@ class Search:
     def _simplified(self) -> bytes:
         return quantizer.simplified(self.float, self.job.scratch)
 
+    def _frames(self, rows: Array, augmentation: Augmentation) -> Array:
+        """Training images as the file takes them."""
+        views = Views(self.train.pixels(rows), augmentation, None, 1)
+        return views.render(tuple(self.settings["size"]), _CPU).round().byte().permute(0, 2, 3, 1).numpy()
+
     @cached_property
-    def _images(self) -> Tensor:
-        rows = np.random.default_rng(0).permutation(self.train.sample(_CALIBRATION_IMAGES))
-        return Views(self.train.pixels(rows)).render(tuple(self.settings["size"]), _CPU).round()
+    def _calibration(self) -> Array:
+        return self._frames(np.random.default_rng(0).permutation(self.train.sample(_CALIBRATION_IMAGES)), PLAIN)
+
+    @cached_property
+    def _more_evidence(self) -> list[Array]:
+        """Crops of training images, where the validation images are too few to show that answers change."""
+        missing = max(0, _LEAST_EVIDENCE - len(self.rows))
+        return (
+            [self._frames(np.resize(self.train.sample(missing), missing), Augmentation(crop=True))] if missing else []
+        )
+
+    def _probabilities(self, content: bytes) -> Array:
+        model = Classifier(content, torch.get_num_threads())
+        parts = chain(map(self.val.pixels, np.array_split(self.rows, len(self.rows) // 16 + 1)), self._more_evidence)
+        return np.concatenate([model.run(frames) for frames in parts]).astype(float)
+
+    @cached_property
+    def _expected(self) -> Array:
+        return self._probabilities(self.float)
 
     def _try_recipes(self, *recipes: Recipe) -> None:
-        model, frames = Classifier(self.float), self._images.byte().permute(0, 2, 3, 1).numpy()
+        model, frames = Classifier(self.float), self._calibration
         step = model.batch or _IMAGES_A_FEED
         feeds = [model.feed(frames[start : start + step]) for start in range(0, len(frames), step)]
         for recipe in recipes:
@@ -134,17 +156,13 @@ class Search:
         print(self.tried[-1])
 
     def _score(self, content: bytes) -> Json:
-        model = Classifier(content, torch.get_num_threads())
-        parts = np.array_split(self.rows, len(self.rows) // 16 + 1)
-        logits: Array = np.concatenate([model.run(self.val.pixels(part), "logits") for part in parts])
-        labels, answers, before = self.val.labels[self.rows], logits.argmax(1), self.expected.argmax(1)
-        top1 = float((answers == labels).mean())
+        expected, found = self._expected, self._probabilities(content)
+        before, top1 = (float((p[self.rows].argmax(1) == self.val.labels[self.rows]).mean()) for p in (expected, found))
         # On a few hundred images, changed answers can cancel out by luck. The float file's calibrated
         # probabilities say what they cost on average.
-        expected_loss = float((self.expected.max(1) - self.expected[self.rows, answers]).mean())
-        probabilities = softmax(logits / self.temperature, axis=1)
+        expected_loss = float((expected.max(1) - expected[np.arange(len(found)), found.argmax(1)]).mean())
         return {
             "top1": top1,
-            "loss": round(max(float((before == labels).mean()) - top1, expected_loss), 9),
-            "divergence": float(rel_entr(self.expected, probabilities + 1e-12).sum(1).mean()),
+            "loss": round(max(before - top1, expected_loss), 9),
+            "divergence": float(rel_entr(expected, found + 1e-12).sum(1).mean()),
         }
