@@ -30,6 +30,7 @@ _CALIBRATION_IMAGES, _IMAGES_A_FEED, _PROBE_IMAGES, _VALIDATION_IMAGES = 192, 4,
 _REPAIR_FLOPS, _REPAIR_IMAGES, _REPAIR_BATCH = 1e12, (1500, 3000), 16
 _REPAIR_RATES = (0.003, 0.015)  # in steps of the integer grid; worse damage takes larger ones
 _LEAST_EVIDENCE = 200
+_LOSS_A_NAT = 1 / 3  # damaged files lose a third to a half of their divergence from the float file
 _LEAST_SHRINKAGE = 3
 
 
@@ -161,8 +162,6 @@ class Search:
         # On a few hundred images, changed answers can cancel out by luck. The float file's calibrated
         # probabilities say what they cost on average.
         expected_loss = float((expected.max(1) - expected[np.arange(len(found)), found.argmax(1)]).mean())
-        return {
-            "top1": top1,
-            "loss": round(max(before - top1, expected_loss), 9),
-            "divergence": float(rel_entr(expected, found + 1e-12).sum(1).mean()),
-        }
+        divergence = float(rel_entr(expected, found + 1e-12).sum(1).mean())
+        loss = max(before - top1, expected_loss, _LOSS_A_NAT * divergence)
+        return {"top1": top1, "loss": round(loss, 9), "divergence": divergence}
