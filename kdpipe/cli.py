@@ -2,6 +2,7 @@
 
 import json
 import shlex
+import signal
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -39,6 +40,8 @@ def kdpipe() -> None:
 
 
 def _finish(result: Result, as_json: bool, show: Callable[[Result], None]) -> int:
+    for number in (signal.SIGINT, signal.SIGTERM):  # the work is over: a late signal must not garble its result
+        signal.signal(number, signal.SIG_IGN)
     for each in result.runs or [result]:
         if not as_json:
             show(each)

@@ -69,6 +69,15 @@ def test_resized_copies_and_bursts_stay_together(session, tmp_path):
     assert all(count and count % 3 == 0 for split_counts in counts.values() for count in split_counts)
 
 
+def test_a_long_burst_stays_in_training(session, tmp_path):
+    photos(tmp_path, 20, 96)
+    for step in range(30):
+        save(ImageEnhance.Brightness(picture("red", 99, 96)).enhance(0.9 + step / 150), tmp_path / f"red/b{step}.png")
+    counts = session.inspect(tmp_path)["counts"]
+    assert counts["train"][2] >= 40
+    assert session.inspect(tmp_path)["problems"] == []
+
+
 def test_a_fixed_camera_still_splits_and_drops_nothing(session, tmp_path):
     part, random = np.asarray(picture("red", 0, 96)), np.random.default_rng(0)
     for name, count in (("train", 30), ("test", 6)):

@@ -14,8 +14,8 @@ from kdpipe.data import columns
 from kdpipe.data.folders import walk
 from kdpipe.data.listing import SUFFIXES, Entry, Listing, clean_label, split_named
 from kdpipe.errors import InputError, bullets
+from kdpipe.specs.fields import locate
 from kdpipe.specs.load import read_text
-from kdpipe.specs.model import locate
 
 LIST_SUFFIXES = (".csv", ".tsv", ".txt", ".lst", ".tab")
 Row = tuple[int, list[str]]

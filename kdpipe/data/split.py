@@ -47,7 +47,11 @@ def tolerances(images: Catalogue, loosest: int) -> Array:
         pairs, counts = np.unique(clusters.astype(np.int64) * classes + labels + 1, return_counts=True)
         largest = np.zeros(classes, int)
         np.maximum.at(largest, pairs % classes, counts)
-        crowded = (2 * largest > sizes) & ((largest >= _CROWD) | ((largest == sizes) & (sizes > 1)))
+        # One long burst among many other pictures is still a burst.
+        varied = np.bincount(pairs % classes, minlength=classes) >= _CROWD
+        crowded = (largest > sizes * np.where(varied, 0.75, 0.5)) & (
+            (largest >= _CROWD) | ((largest == sizes) & (sizes > 1))
+        )
         crowded[0] = False  # unlabelled images are no class
         tolerance[crowded] -= 1
     result: Array = tolerance[labels + 1]
@@ -82,6 +86,8 @@ def cut(images: Catalogue, tolerance: Array, splits: Array, shares: dict[int, fl
     placed = np.full(len(leaders), TRAIN)
     placed[draw < shares.get(TEST, 0)] = TEST
     placed[draw > 1 - shares.get(VAL, 0)] = VAL
+    sizes, class_sizes = np.bincount(clusters), np.bincount(images.labels[pool])[images.labels[pool[leaders]]]
+    placed[(sizes >= _CROWD) & (3 * sizes > class_sizes)] = TRAIN  # or a class could lose most of its images
     _reach_every_split(placed, draw, clusters, images.labels[pool], [TRAIN, *sorted(shares, reverse=True)])
     result = splits.copy()
     result[pool] = placed[clusters]

@@ -47,7 +47,8 @@ class Search:
     def run(self) -> tuple[bytes | None, Json]:
         try:
             with runtime_errors():
-                any(self._is_accurate(self._best()) for _ in self._rounds())
+                # A file that only just passes here is as likely as not to fail on other images.
+                any(self._best()["loss"] <= self.settings["max_loss"] / 2 for _ in self._rounds())
         except ExportError as error:
             print(f"the search ends early: {error}")
             if not self.tried:

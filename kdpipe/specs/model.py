@@ -1,8 +1,5 @@
 """The spec, as typed and frozen models. A setting left at None is chosen by the recipe."""
 
-import os
-from collections.abc import Callable
-from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -11,85 +8,27 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     Field,
-    ValidationInfo,
-    WrapValidator,
     field_validator,
     model_validator,
 )
 
-from kdpipe import limits
-from kdpipe.errors import did_you_mean
 from kdpipe.specs.catalog import INIT_METHODS, METHODS, model_kind
-
-
-def locate(text: str, base: Path) -> Path:
-    """A path as people type it: relative to `base`, with `~`, or with Windows' backslashes."""
-    literal = base / os.path.expanduser(text)  # noqa: PTH111 - Path.expanduser raises for an unknown ~name
-    return literal if "\\" not in text or literal.exists() else locate(text.replace("\\", "/"), base)
-
-
-def _existing(text: str, info: ValidationInfo) -> str:
-    if not text.strip() or min(text) < " ":
-        raise ValueError(f"{text!r} is not a path. In JSON, write a backslash twice, or use forward slashes.")
-    path = locate(text, (info.context or {}).get("base", Path.cwd()))
-    if not os.path.exists(path):  # noqa: PTH110 - Path.exists raises for a name that is too long
-        siblings = [entry.name for entry in path.parent.iterdir()] if os.path.isdir(path.parent) else []  # noqa: PTH112
-        raise ValueError(f"{path} does not exist.{did_you_mean(path.name, siblings)}")
-    return str(path)
-
-
-def _existing_file(text: str, info: ValidationInfo) -> str:
-    path = _existing(text, info)
-    if not Path(path).is_file():
-        raise ValueError(f"{path} is not a file.")
-    return path
-
-
-def _model(name: str, info: ValidationInfo) -> str:
-    kind = model_kind(name)
-    if kind == "source":
-        file, _, factory = name.rpartition(":")
-        return f"{_existing_file(file, info)}:{factory}"
-    return _existing_file(name, info) if kind == "onnx" else name
-
-
-def _run_name(name: str) -> str:
-    unsafe = any(letter in '/\\:*?"<>|' or letter < " " for letter in name)
-    if unsafe or not name.strip(". ") or len(name.encode(errors="replace")) > 200:
-        raise ValueError("A name is one folder's name: at most 200 bytes, without / \\ : * ? \" < > or |.")
-    return name
-
-
-def _either(message: str) -> WrapValidator:
-    """One plain error for a union, in place of one for each of its members."""
-
-    def validate(value: Any, handler: Callable[[Any], Any]) -> Any:
-        try:
-            return handler(value)
-        except ValueError:
-            raise ValueError(message) from None
-
-    return WrapValidator(validate)
-
-
-def _listed(times: int) -> Callable[[Any], Any]:
-    return lambda value: value if isinstance(value, list | tuple) else [value] * times
-
-
-ExistingPath = Annotated[str, AfterValidator(_existing)]
-ExistingFile = Annotated[str, AfterValidator(_existing_file)]
-Count = Annotated[int, Field(ge=1, le=100_000)]
-Seed = Annotated[int, Field(ge=0, lt=2**32)]
-Share = Annotated[float, Field(ge=0, le=1)]
-Positive = Annotated[float, Field(gt=0)]
-Size = Annotated[
-    list[Annotated[int, Field(ge=8, le=limits.IMAGE_SIDE)]],
-    Field(min_length=2, max_length=2),
-    BeforeValidator(_listed(2), json_schema_input_type=int | list[int]),
-    _either(f"Give a whole number or [height, width], from 8 to {limits.IMAGE_SIDE}."),
-]
-_per_channel = BeforeValidator(_listed(1), json_schema_input_type=float | list[float])
-Column = Annotated[str | Count, _either("Give a column's name, or its number counting from 1.")]
+from kdpipe.specs.fields import (
+    Column,
+    Count,
+    ExistingFile,
+    ExistingPath,
+    Layers,
+    Positive,
+    Seed,
+    Share,
+    Size,
+    either,
+    model_name,
+    one_of,
+    per_channel,
+    run_name,
+)
 
 
 class Block(BaseModel):
@@ -106,7 +45,7 @@ class Augment(Block):
     flips: (
         Annotated[
             bool | Literal["horizontal", "vertical", "both"],
-            _either('Give true, false, "horizontal", "vertical" or "both".'),
+            either('Give true, false, "horizontal", "vertical" or "both".'),
         ]
         | None
     ) = None
@@ -179,7 +118,7 @@ class Training(Block):
 class Teacher(Training):
     """The large model. It has one origin: epochs, pretrained or weights."""
 
-    model: Annotated[str, AfterValidator(_model)] | None = None
+    model: Annotated[str, AfterValidator(model_name)] | None = None
     """A built-in name, timm:NAME, torchvision:NAME, FILE.py:FUNCTION or FILE.onnx."""
     pretrained: bool | None = None
     """Download the model's published weights. The default for timm and torchvision models."""
@@ -189,9 +128,9 @@ class Teacher(Training):
     """Train the teacher on these images rather than on data.path."""
     classes: Annotated[list[str], Field(min_length=2, max_length=100_000)] | None = None
     """The names of the model's outputs, in order."""
-    mean: Annotated[list[float], Field(min_length=1, max_length=3), _per_channel] | None = None
+    mean: Annotated[list[float], Field(min_length=1, max_length=3), per_channel] | None = None
     """Subtracted from each channel, on a scale of 0 to 1."""
-    std: Annotated[list[Positive], Field(min_length=1, max_length=3), _per_channel] | None = None
+    std: Annotated[list[Positive], Field(min_length=1, max_length=3), per_channel] | None = None
     """What each channel is then divided by."""
     image_size: Size | None = None
     """The teacher's own input size."""
@@ -246,9 +185,9 @@ class Finetune(Training):
 class Student(Block):
     """The small model that is delivered."""
 
-    model: Annotated[str, AfterValidator(lambda name, info: name if name == "auto" else _model(name, info))] | None = (
-        None
-    )
+    model: (
+        Annotated[str, AfterValidator(lambda name, info: name if name == "auto" else model_name(name, info))] | None
+    ) = None
     """A built-in name, timm:NAME, torchvision:NAME, FILE.py:FUNCTION, or auto to fit the gates."""
     pretrained: bool | None = None
     """Start from published weights. The default for timm and torchvision models."""
@@ -263,22 +202,10 @@ class Student(Block):
         return self
 
 
-def _method(known: dict[str, Any]) -> Any:
-    def validate(name: str) -> str:
-        if name not in known:
-            raise ValueError(f'Unknown method "{name}".{did_you_mean(name, known)} Choose from {", ".join(known)}.')
-        return name
-
-    return AfterValidator(validate)
-
-
-Layers = Annotated[list[str], Field(min_length=1), BeforeValidator(_listed(1), json_schema_input_type=str | list[str])]
-
-
 class Init(Training):
     """Stage one: the student learns the teacher's inner features before distilling."""
 
-    method: Annotated[str, _method(INIT_METHODS), Field(examples=list(INIT_METHODS))] = "hint"
+    method: Annotated[str, one_of(INIT_METHODS), Field(examples=list(INIT_METHODS))] = "hint"
     """hint (FitNets) or fsp."""
     teacher_layers: Layers | None = None
     """Module paths in the teacher, shallow to deep. FSP makes a matrix of each neighbouring pair."""
@@ -289,7 +216,7 @@ class Init(Training):
 class Distill(Training):
     """How the student is trained."""
 
-    method: Annotated[str, _method(METHODS), Field(examples=list(METHODS))] = "kd"
+    method: Annotated[str, one_of(METHODS), Field(examples=list(METHODS))] = "kd"
     """kd learns from soft targets; labels uses no teacher."""
     temperature: Positive | None = None
     """Softens both networks' outputs."""
@@ -301,7 +228,7 @@ class Distill(Training):
     """Learn from the label alone wherever the teacher contradicts it. On for pretrained teachers."""
     views: (
         Annotated[
-            Annotated[int, Field(ge=1, le=256)] | Literal["live"], _either('Give a number from 1 to 256, or "live".')
+            Annotated[int, Field(ge=1, le=256)] | Literal["live"], either('Give a number from 1 to 256, or "live".')
         ]
         | None
     ) = None
@@ -311,7 +238,7 @@ class Distill(Training):
 class Export(Block):
     """The delivered file."""
 
-    int8: Annotated[bool | Literal["auto"], _either('Give true, false or "auto".')] = "auto"
+    int8: Annotated[bool | Literal["auto"], either('Give true, false or "auto".')] = "auto"
     """auto delivers int8 when it is accurate enough, and faster or needed for the size gate."""
     max_int8_loss: Share = 0.01
     """The validation accuracy that int8 may lose: 0.01 is one point."""
@@ -339,7 +266,7 @@ class Gates(Block):
     min_accuracy: Share | None = None
     """Top-1 accuracy on the test split, from 0 to 1."""
     min_recall: (
-        Annotated[Share | dict[str, Share], _either("Give a number from 0 to 1, or such numbers by class name.")] | None
+        Annotated[Share | dict[str, Share], either("Give a number from 0 to 1, or such numbers by class name.")] | None
     ) = None
     """Recall on the test split, of every class or by class name."""
     max_latency_ms: Positive | None = None
@@ -353,7 +280,7 @@ class Spec(Block):
 
     schema_file: str | None = Field(None, alias="$schema")
     """For editors; kdpipe ignores it."""
-    name: Annotated[str, AfterValidator(_run_name)] = "run"
+    name: Annotated[str, AfterValidator(run_name)] = "run"
     """Names the output folder. Defaults to the spec file's stem."""
     seed: Seed = 0
     """Seeds the student and the baseline. Splits and the teacher do not move with it."""

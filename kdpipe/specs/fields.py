@@ -1,0 +1,100 @@
+"""The kinds of value that a spec holds: paths, names, sizes and counts, each with its own message."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    ValidationInfo,
+    WrapValidator,
+)
+
+from kdpipe import limits
+from kdpipe.errors import did_you_mean
+from kdpipe.specs.catalog import model_kind
+
+
+def locate(text: str, base: Path) -> Path:
+    """A path as people type it: relative to `base`, with `~`, or with Windows' backslashes."""
+    literal = base / os.path.expanduser(text)  # noqa: PTH111 - Path.expanduser raises for an unknown ~name
+    return literal if "\\" not in text or literal.exists() else locate(text.replace("\\", "/"), base)
+
+
+def _existing(text: str, info: ValidationInfo) -> str:
+    if not text.strip() or min(text) < " ":
+        raise ValueError(f"{text!r} is not a path. In JSON, write a backslash twice, or use forward slashes.")
+    path = locate(text, (info.context or {}).get("base", Path.cwd()))
+    if not os.path.exists(path):  # noqa: PTH110 - Path.exists raises for a name that is too long
+        siblings = [entry.name for entry in path.parent.iterdir()] if os.path.isdir(path.parent) else []  # noqa: PTH112
+        raise ValueError(f"{path} does not exist.{did_you_mean(path.name, siblings)}")
+    return str(path)
+
+
+def _existing_file(text: str, info: ValidationInfo) -> str:
+    path = _existing(text, info)
+    if not Path(path).is_file():
+        raise ValueError(f"{path} is not a file.")
+    return path
+
+
+def model_name(name: str, info: ValidationInfo) -> str:
+    kind = model_kind(name)
+    if kind == "source":
+        file, _, factory = name.rpartition(":")
+        return f"{_existing_file(file, info)}:{factory}"
+    return _existing_file(name, info) if kind == "onnx" else name
+
+
+def run_name(name: str) -> str:
+    unsafe = any(letter in '/\\:*?"<>|' or letter < " " for letter in name)
+    if unsafe or not name.strip(". ") or len(name.encode(errors="replace")) > 200:
+        raise ValueError("A name is one folder's name: at most 200 bytes, without / \\ : * ? \" < > or |.")
+    return name
+
+
+def either(message: str) -> WrapValidator:
+    """One plain error for a union, in place of one for each of its members."""
+
+    def validate(value: Any, handler: Callable[[Any], Any]) -> Any:
+        try:
+            return handler(value)
+        except ValueError:
+            raise ValueError(message) from None
+
+    return WrapValidator(validate)
+
+
+def _listed(times: int) -> Callable[[Any], Any]:
+    return lambda value: value if isinstance(value, list | tuple) else [value] * times
+
+
+ExistingPath = Annotated[str, AfterValidator(_existing)]
+ExistingFile = Annotated[str, AfterValidator(_existing_file)]
+Count = Annotated[int, Field(ge=1, le=100_000)]
+Seed = Annotated[int, Field(ge=0, lt=2**32)]
+Share = Annotated[float, Field(ge=0, le=1)]
+Positive = Annotated[float, Field(gt=0)]
+Size = Annotated[
+    list[Annotated[int, Field(ge=8, le=limits.IMAGE_SIDE)]],
+    Field(min_length=2, max_length=2),
+    BeforeValidator(_listed(2), json_schema_input_type=int | list[int]),
+    either(f"Give a whole number or [height, width], from 8 to {limits.IMAGE_SIDE}."),
+]
+per_channel = BeforeValidator(_listed(1), json_schema_input_type=float | list[float])
+Column = Annotated[str | Count, either("Give a column's name, or its number counting from 1.")]
+
+
+def one_of(known: dict[str, Any]) -> Any:
+    def validate(name: str) -> str:
+        if name not in known:
+            raise ValueError(f'Unknown method "{name}".{did_you_mean(name, known)} Choose from {", ".join(known)}.')
+        return name
+
+    return AfterValidator(validate)
+
+
+Layers = Annotated[list[str], Field(min_length=1), BeforeValidator(_listed(1), json_schema_input_type=str | list[str])]
