@@ -146,24 +146,24 @@ class Classifier:
         n, y, x, c = np.ogrid[1 : count + 1, : self.height, : self.width, : self.channels]
         return (np.abs((n * x + (5 - n) * y + 70 * n * c) % 510 - 255)).astype(np.uint8)
 
-    def latency(self, seconds: float = 2.0) -> dict[str, float]:
+    def latency(self, seconds: float = 4.0) -> dict[str, float]:
         feed = self.feed(self.synthetic_frames(1))
         return time_calls(lambda: self.session.run(None, feed), seconds)
 
 
-def time_calls(call: Callable[[], object], seconds: float = 2.0) -> dict[str, float]:
-    """Milliseconds for one call: the median and 95th percentile of the quietest of five rounds."""
-    rounds = []
-    for _ in range(6):
+def time_calls(call: Callable[[], object], seconds: float = 4.0) -> dict[str, float]:
+    """Milliseconds for one call: the median of the quietest short round, and the 95th percentile of all rounds."""
+    rounds: list[list[float]] = []
+    end = time.perf_counter() + seconds
+    while len(rounds) < 4 or (time.perf_counter() < end and len(rounds) < 150):
         times: list[float] = []
-        end = time.perf_counter() + seconds / 6
-        while len(times) < 3 or (time.perf_counter() < end and len(times) < 300):
+        while len(times) < 3 or (sum(times) < 50 and len(times) < 20):
             start = time.perf_counter()
             call()
             times.append(1000 * (time.perf_counter() - start))
-        rounds.append(np.percentile(times, [50, 95]).tolist())
-    p50, p95 = min(rounds[1:])  # the first round is the warm-up
-    return {"p50": p50, "p95": p95}
+        rounds.append(times)
+    del rounds[0]  # the warm-up
+    return {"p50": min(float(np.median(t)) for t in rounds), "p95": float(np.percentile(np.concatenate(rounds), 95))}
 
 
 def hardware() -> str:
@@ -178,7 +178,7 @@ def hardware() -> str:
     return " ".join([*names[:1], f"({platform.system()} {platform.machine()})"])
 
 
-def benchmark(models: list[Path], seconds: float = 2.0) -> dict[str, Any]:
+def benchmark(models: list[Path], seconds: float = 4.0) -> dict[str, Any]:
     """Times each model on one thread. Figures are filed by architecture, so they outlive retraining."""
     import onnxruntime
 
