@@ -68,9 +68,9 @@ class Feed:
 
     def batch(self, epoch: int, step: int) -> Batch:
         rows, numbers = (part[step * self.batch_size : (step + 1) * self.batch_size] for part in self._epoch(epoch))
-        views = Views(
-            self.images.pixels(rows), self.augmentation, rows, numbers, 0 if self.stored_views else self.seed + 1
-        )
+        # A single view would show each image from one side only, so its mirror image borrows its outputs.
+        seed, turns = 0 if self.stored_views else self.seed + 1, epoch if self.stored_views == 1 else 0
+        views = Views(self.images.pixels(rows), self.augmentation, rows, numbers, seed, turns)
         return Batch(
             rows, numbers, views, torch.from_numpy(self.images.labels[rows]).to(self.device, non_blocking=True)
         )

@@ -1,5 +1,6 @@
 """Reads a built data stage."""
 
+import copy
 import mmap
 from pathlib import Path
 
@@ -52,6 +53,13 @@ class Images:
         pixels = np.empty((len(positions), *self.shape), np.uint8)
         pixels[own], pixels[~own] = self._records[0].read(positions[own]), self._records[1].read(positions[~own])
         return pixels
+
+    def first(self, count: int) -> "Images":
+        """Rows are in the order of their hashes, so these are a fair sample."""
+        part = copy.copy(self)
+        part.positions, part.labels = self.positions[:count], self.labels[:count]
+        part.labelled = min(count, self.labelled)
+        return part
 
     def sample(self, count: int) -> Array:
         """Up to `count` labelled rows, taken from each class in turn."""

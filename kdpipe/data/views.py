@@ -27,6 +27,12 @@ class Augmentation:
 PLAIN = Augmentation()
 
 
+def upload(values: Array | Tensor, device: torch.device) -> Tensor:
+    """From pinned memory, since any other copy waits for the GPU to finish its work."""
+    tensor = torch.as_tensor(values)
+    return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=device.type == "cuda")
+
+
 def _uniform(seed: int, views: Array, rows: Array, count: int) -> Array:
     """`count` numbers in [0, 1) for each row, from the SplitMix64 mixing function."""
     state = np.full((1, 1), seed, np.uint64)
@@ -48,7 +54,9 @@ class Views:
         rows: Array | None = None,
         views: Array | int = 0,
         seed: int = 0,
+        turns: int = 0,
     ) -> None:
+        """`turns` moves on to later views' flips, and keeps the rest."""
         self.pixels = torch.from_numpy(pixels).permute(0, 3, 1, 2)
         count, height, width, _ = pixels.shape
         rows = np.arange(count) if rows is None else rows
@@ -66,42 +74,53 @@ class Views:
             self.extent = np.round(frame * np.sqrt(np.stack([area / ratio, area * ratio], 1)).clip(max=1))
             self.corner = np.floor(place * (frame - self.extent + 1))
         # Flips alternate, so that any two views in a row show both sides.
-        turn = rows + views
+        turn = rows + views + turns
         upside_down = (turn // 2 if augmentation.horizontal else turn) % 2 * augmentation.vertical
         self.flipped = np.stack([upside_down, turn % 2 * augmentation.horizontal], 1).astype(bool)
-        self.colour = 1 + _COLOUR_CHANGE * (2 * np.array(colour) - 1) if augmentation.colour else None
+        self.colour = 1 + _COLOUR_CHANGE * (2 * np.array(colour, np.float32) - 1) if augmentation.colour else None
 
     def render(self, size: tuple[int, int], device: torch.device) -> Tensor:
         """Floats from 0 to 255, [batch, channels, height, width], channels last in memory."""
-        if (
-            self.pixels.shape[2:] == size
-            and (self.extent == size).all()
-            and not (self.corner.any() or self.flipped.any())
-        ):
-            images = self.pixels.to(device, non_blocking=True).float()
+        unscaled = self.pixels.shape[2:] == size and (self.extent == size).all()
+        if unscaled and not (self.corner.any() or self.flipped.any()):
+            images = upload(self.pixels, device).float()
+        elif unscaled and self.tiny and device.type == "cpu":
+            images = self.shifted()
         elif self.tiny or device.type != "cpu":
             images = self.sampled(size, device)
         else:
             images = self.resized(size)
         if self.colour is not None:
-            brightness, contrast, saturation = torch.from_numpy(self.colour).float().to(device)[..., None, None, None]
+            brightness, contrast, saturation = upload(self.colour, device)[..., None, None, None]
             images = images.mean(1, keepdim=True).lerp(images, saturation)
             images = (images.mean((1, 2, 3), keepdim=True).lerp(images, contrast) * brightness).clamp_(0, 255)
         return images.contiguous(memory_format=torch.channels_last)
 
     def sampled(self, size: tuple[int, int], device: torch.device) -> Tensor:
         """The whole batch in one kernel."""
-        images = self.pixels.to(device, non_blocking=True).float()
+        images = upload(self.pixels, device).float()
         frame = np.array(images.shape[2:])
         if (frame > 1.5 * np.array(size)).any():  # sampling alone would alias
             images = F.interpolate(images, [round(1.25 * side) for side in size], mode="bilinear", antialias=True)
         scale = self.extent / frame * np.where(self.flipped, -1, 1)
         centre = (2 * self.corner + self.extent) / frame - 1
-        scales, centres = torch.from_numpy(np.stack([scale, centre])).float().to(device, non_blocking=True)
+        scales, centres = upload(np.stack([scale, centre]).astype(np.float32), device)
         steps = [(2 * torch.arange(side, device=device) + 1) / side - 1 for side in size]
         ys, xs = (steps[axis] * scales[:, axis, None] + centres[:, axis, None] for axis in (0, 1))
         grid = torch.stack(torch.broadcast_tensors(xs[:, None, :], ys[:, :, None]), 3)  # type: ignore[no-untyped-call, unused-ignore]
         return F.grid_sample(images, grid, padding_mode="reflection", align_corners=False)
+
+    def shifted(self) -> Tensor:
+        """For tiny images at their own size, whose pixels need only be picked, with the edges reflected."""
+        count, channels, height, width = self.pixels.shape
+        picks = []
+        for axis, side in enumerate((height, width)):
+            at = np.where(self.flipped[:, axis, None], np.arange(side)[::-1], np.arange(side))
+            at = at + self.corner[:, axis, None].astype(int)
+            picks.append(np.minimum(np.maximum(at, -1 - at), 2 * side - 1 - at))
+        lines = (np.arange(count)[:, None] * height + picks[0]) * width
+        flat = self.pixels.permute(0, 2, 3, 1).numpy().reshape(-1, channels)
+        return torch.from_numpy(flat.take(lines[:, :, None] + picks[1][:, None], axis=0)).permute(0, 3, 1, 2).float()
 
     def resized(self, size: tuple[int, int]) -> Tensor:
         """For photos on a CPU, where the vectorised uint8 resize is several times faster than sampling."""

@@ -20,6 +20,7 @@ STAGE_NAMES = (
     "init",
     "distill",
     "baseline",
+    "teacher_test",
     "evaluate",
     "export",
     "quantize",

@@ -112,11 +112,14 @@ class Recipe:
         work = effort.student_flops * self.speed * share * (1 if pretrained else 4)
         most = effort.most_epochs * (1 if pretrained else 2) * share
         epochs = round(min(most, max(2 * share, work / (max(flops, 3e7) * images))))
+        epochs = asked.epochs or max(1, epochs)
         optimizer = asked.optimizer or "muon"
-        rates = {"muon": (5e-4, 8e-3), "adamw": (5e-4, 4e-3), "sgd": (0.01, 0.1)}[optimizer]
+        # From nothing, a short run must take long strides.
+        stride = min(0.025, max(0.008, round(0.8 / (epochs * images / batch_size) ** 0.5, 3)))
+        rates = {"muon": (5e-4, stride if images >= 10_000 else 0.008), "adamw": (5e-4, 4e-3), "sgd": (0.01, 0.1)}[optimizer]
         decay = 5e-4 if optimizer == "sgd" else 0.01 if pretrained else 0.05
         return {
-            "epochs": asked.epochs or max(1, epochs),
+            "epochs": epochs,
             "batch_size": batch_size,
             "optimizer": optimizer,
             "lr": asked.lr or rates[0 if pretrained else 1],

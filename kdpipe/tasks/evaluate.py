@@ -13,8 +13,8 @@ from kdpipe.training.machine import Machine
 
 def evaluate(job: Job) -> Json:
     machine, test, logits = Machine.of(job), Images(job.inputs["frames"], "test"), {}
-    if "targets" in job.inputs:
-        logits["teacher"] = np.load(job.inputs["targets"] / "test-logits.npy")
+    if "teacher_test" in job.inputs:
+        logits["teacher"] = np.load(job.inputs["teacher_test"] / "test-logits.npy")
     for role in ("baseline", "student"):
         if role in job.inputs:
             network = machine.place(load(job, role))

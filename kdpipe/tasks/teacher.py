@@ -24,7 +24,7 @@ from kdpipe.training.inference import store_outputs
 from kdpipe.training.machine import Machine
 from kdpipe.training.targets import head_of, view_file
 
-_ENOUGH_EVIDENCE = 60
+_ENOUGH_EVIDENCE, _PLENTY_OF_EVIDENCE = 60, 1000
 
 
 def pretrained(job: Job) -> Json:
@@ -92,8 +92,8 @@ def _view_labels(count: int) -> list[str]:
 
 def targets(job: Job) -> Json:
     settings, network, train = job.settings, load(job, "teacher"), training_images(job)
-    val, test = Images(job.inputs["data"], "val"), Images(job.inputs["data"], "test")
-    passes = len(train) * settings["views"] + len(val) + len(test)
+    val = Images(job.inputs["data"], "val").first(max(_PLENTY_OF_EVIDENCE, 20 * len(settings["columns"])))
+    passes = len(train) * settings["views"] + len(val)
     frozen = FrozenTeacher(network, job.context["about"], Machine.of(job), train, passes, job)
     weight, bias = head_of(network, settings["columns"])
     earlier, size = job.inputs["teacher"], network.size
@@ -120,10 +120,17 @@ def targets(job: Job) -> Json:
     for view, label in enumerate(_view_labels(settings["views"])):
         path, known = view_file(job.out, view), view_file(earlier, view)
         store_outputs(job, path, lambda views: frozen.fastest(views), size, train, label, augmentation, view, known)
-    features = store_outputs(job, job.scratch / "test.npy", frozen.faithful, size, test, "test images")
-    np.save(job.out / "test-logits.npy", features @ weight.T + bias)
     return {
         "val": metrics.quick_scores(val_logits, val.labels),
         "near_chance": checks.is_near_chance(logits, labels),
         "engine": frozen.engine,
     }
+
+
+def score(job: Job) -> Json:
+    network, test = load(job, "teacher"), Images(job.inputs["data"], "test")
+    frozen = FrozenTeacher(network, job.context["about"], Machine.of(job), test, len(test), job)
+    weight, bias = head_of(network, job.settings["columns"])
+    features = store_outputs(job, job.scratch / "test.npy", frozen.faithful, network.size, test, "test images")
+    np.save(job.out / "test-logits.npy", features @ weight.T + bias)
+    return {}

@@ -21,7 +21,7 @@ from kdpipe.models.onnx_model import OnnxModel
 from kdpipe.training.inference import Runner, chunk_size, eager
 from kdpipe.training.machine import Machine
 
-_WORTH_PREPARING_FLOPS = 3e12
+_WORTH_EXPORTING_FLOPS, _WORTH_CASTING_FLOPS = 3e12, 1e12
 _LEAST_SIMILARITY = 0.99
 _CPU = torch.device("cpu")
 
@@ -33,7 +33,8 @@ class FrozenTeacher:
         """`passes` is the number of images that it will be given."""
         self.network, self.about, self.train, self.job = network, about, train, job
         self.machine = machine.for_cost(about["flops"])
-        self.large = about["flops"] * passes > _WORTH_PREPARING_FLOPS and not isinstance(network.body, OnnxModel)
+        self.work = 0 if isinstance(network.body, OnnxModel) else about["flops"] * passes
+        self.large = self.work > _WORTH_EXPORTING_FLOPS
         self.engine = "PyTorch"
 
     @cached_property
@@ -43,7 +44,7 @@ class FrozenTeacher:
     @cached_property
     def faithful(self) -> Runner:
         """For the teacher's own scores: never int8."""
-        if self.large and self.machine.bfloat16:
+        if self.machine.bfloat16 and self.work > _WORTH_CASTING_FLOPS:
             self.engine = "PyTorch, bfloat16"
             return self._bfloat16()
         if self.large and self._exported:

@@ -11,6 +11,7 @@ from kdpipe.training.machine import Machine
 _WARM_UP = 0.1
 _HEAD_PACE = 5
 _BAND = 192
+Rate = float | Tensor
 
 
 @dataclass(frozen=True)
@@ -34,30 +35,36 @@ class Muon(torch.optim.Optimizer):
     torch's own Muon takes no convolution kernels, and always computes in bfloat16, which is slow on most CPUs.
     """
 
-    def __init__(self, parameters: list[nn.Parameter], lr: float, weight_decay: float, dtype: torch.dtype) -> None:
+    def __init__(self, parameters: list[nn.Parameter], lr: Rate, weight_decay: float, dtype: torch.dtype) -> None:
         super().__init__(parameters, {"lr": lr, "weight_decay": weight_decay})
         self.dtype = dtype
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
         (group,) = self.param_groups
+        reached = [weight for weight in group["params"] if weight.grad is not None]
+        if not reached:
+            return
+        for weight in reached:
+            if not self.state[weight]:
+                self.state[weight]["momentum"] = torch.zeros_like(weight)
+        gradients, momenta = [w.grad for w in reached], [self.state[w]["momentum"] for w in reached]
+        torch._foreach_lerp_(momenta, gradients, 0.1)
         by_shape: dict[torch.Size, list[tuple[Tensor, Tensor]]] = {}
-        for weight in group["params"]:
-            if weight.grad is not None:
-                if not self.state[weight]:
-                    self.state[weight]["momentum"] = torch.zeros_like(weight)
-                direction = weight.grad.lerp(self.state[weight]["momentum"].lerp_(weight.grad, 0.1), 0.9)
-                by_shape.setdefault(weight.shape, []).append((weight, direction.flatten(1)))
-        for pairs in by_shape.values():
+        for weight, direction in zip(reached, torch._foreach_lerp(gradients, momenta, 0.9), strict=True):
+            # In memory order, so that the weight's matrix is a view. The order of columns does not matter.
+            pair = (weight, direction) if weight.is_contiguous() else (weight.movedim(1, 3), direction.movedim(1, 3))
+            matrix = pair[0].view(len(weight), -1)
+            by_shape.setdefault(matrix.shape, []).append((matrix, pair[1].flatten(1)))
+        torch._foreach_mul_(reached, 1 - group["lr"] * group["weight_decay"])
+        for (rows, columns), pairs in by_shape.items():
             directions = torch.stack([direction for _, direction in pairs])
-            _, rows, columns = directions.shape
             # The cost grows with the square of the shorter side, so a large matrix is done in bands of rows.
             while min(rows, columns) > _BAND and rows % 2 == 0:
                 rows //= 2
             updates = _orthogonalise(directions.reshape(-1, rows, columns), self.dtype).reshape(directions.shape)
-            size = group["lr"] * 0.2 * max(rows, columns) ** 0.5
-            for (weight, _), update in zip(pairs, updates, strict=True):
-                weight.mul_(1 - group["lr"] * group["weight_decay"]).sub_(update.reshape(weight.shape), alpha=size)
+            updates = updates.float() * (group["lr"] * 0.2 * max(rows, columns) ** 0.5)
+            torch._foreach_sub_([matrix for matrix, _ in pairs], list(updates))
 
 
 def _orthogonalise(matrices: Tensor, dtype: torch.dtype) -> Tensor:

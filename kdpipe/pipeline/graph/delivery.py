@@ -22,7 +22,7 @@ def plan(graph: Graph) -> None:
         "evaluate",
         "evaluate:evaluate",
         {},
-        graph.named("targets", "baseline", student=student, frames=frames),
+        graph.named("teacher_test", "baseline", student=student, frames=frames),
         held_out,
     )
     settings: Json = {"interface": graph.interface, "fp16": export.fp16}

@@ -94,7 +94,7 @@ def _stored_views(graph: Graph, shared: int) -> int:
     views = asked or graph.defaults.views(flops, images, graph.augmentation)
     if asked or views * images * flops <= _CHEAP_PASSES_FLOPS:
         return views
-    return min(views, max(shared, int(graph.student_schedule["epochs"])))  # a short run would never see the rest
+    return min(views, max(shared, int(graph.student_schedule["epochs"]) // 2, 1))  # a short run gains little from more
 
 
 def _plan_targets(graph: Graph, columns: list[int] | None, shared: int) -> None:
@@ -110,6 +110,8 @@ def _plan_targets(graph: Graph, columns: list[int] | None, shared: int) -> None:
         "check": asked.check and bool(asked.model),
     }
     inputs = graph.named("data", teacher=graph.final_teacher) | (graph.named("unlabeled") if views else {})
-    passes = views * images - min(shared, views) * graph.images["train"] + graph.images["test"]
+    passes = views * images - min(shared, views) * graph.images["train"]
     seconds, disk = passes * about["seconds"], 4 * views * images * about["width"]
     graph.add(Stage("targets", "teacher:targets", settings, inputs, {}, {"about": about}, seconds=seconds, disk=disk))
+    inputs, seconds = graph.named("data", teacher=graph.final_teacher), graph.images["test"] * about["seconds"]
+    graph.add(Stage("teacher_test", "teacher:score", {"columns": settings["columns"]}, inputs, {}, {"about": about}, seconds=seconds))
