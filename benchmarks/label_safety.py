@@ -2,7 +2,8 @@
 
     python benchmarks/label_safety.py PHOTOS OUT [--run] [--cases NAME...]
 
-Without --run it only plans, which takes seconds a case. With it, the one-line spec is run to the end.
+Without --run it only plans, which takes seconds a case. With it, the one-line spec is run to the end, less
+the baseline.
 """
 
 import argparse
@@ -66,7 +67,7 @@ def main():
             result = session.plan(spec, store=store)
             print(f"{case}: {result.error or result.recipe['augment']}", flush=True)
             if arguments.run:
-                result = session.run(spec, store=store, out=arguments.out / "runs" / case)
+                result = session.run(spec | {"baseline": False}, store=store, out=arguments.out / "runs" / case)
                 for role, scores in result.details["scores"].items():
                     print(f"  {role} recall:", dict(zip(result.details["classes"], scores["recall"], strict=True)))
                 print(*result.notes, sep="\n")

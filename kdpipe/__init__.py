@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from kdpipe.errors import InputError, KdpipeError
 
 if TYPE_CHECKING:
-    from kdpipe.api import Session, gc, init, inspect, plan, predict, run, status
+    from kdpipe.api import Session, compare, gc, init, inspect, plan, predict, run, status
     from kdpipe.results import Result, StageResult
 
 __version__ = "0.1.0"
@@ -16,6 +16,7 @@ __all__ = [
     "Result",
     "Session",
     "StageResult",
+    "compare",
     "gc",
     "init",
     "inspect",

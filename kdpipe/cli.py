@@ -13,6 +13,7 @@ from kdpipe import __version__, api, summary
 from kdpipe.errors import InputError, KdpipeError, explain
 from kdpipe.results import Result
 from kdpipe.specs.load import parse_override
+from kdpipe.specs.methods import describe_methods
 
 EXIT_STATUS = {"ok": 0, "failed": 1, "invalid": 2, "gate_missed": 3, "interrupted": 130}
 
@@ -20,6 +21,7 @@ _json = click.option(
     "--json", "as_json", is_flag=True, help="Print one JSON object, and nothing else, on standard output."
 )
 _store = click.option("--store", metavar="DIR", help="The cache of stages.  [default: .kdpipe beside the spec]")
+_devices = click.option("--devices", default=1, metavar="N", help="Share each stage among N GPUs or CPU processes.")
 _set = click.option(
     "--set",
     "overrides",
@@ -42,12 +44,11 @@ def kdpipe() -> None:
 def _finish(result: Result, as_json: bool, show: Callable[[Result], None]) -> int:
     for number in (signal.SIGINT, signal.SIGTERM):  # the work is over: a late signal must not garble its result
         signal.signal(number, signal.SIG_IGN)
-    for each in result.runs or [result]:
-        if not as_json:
-            show(each)
-        summary.trouble(each)
     if as_json:
         print(json.dumps(result.to_json()))
+    else:
+        show(result)
+    summary.trouble(result)
     return EXIT_STATUS[result.status]
 
 
@@ -59,6 +60,12 @@ def _finish(result: Result, as_json: bool, show: Callable[[Result], None]) -> in
 @_set
 @click.option("--until", metavar="STAGE", help="Stop after this stage.")
 @click.option("--force", metavar="STAGE", multiple=True, help="Build this stage again, and all that follows from it.")
+@click.option("--workers", default=1, metavar="N", help="Run N stages side by side, dividing cores and GPUs.")
+@click.option("--scheduler", metavar="URL", help="Share the graph with other machines, through this luigid.")
+@_devices
+@click.option("--nodes", default=1, metavar="N", help="Machines that share each stage; the others run `kdpipe join`.")
+@click.option("--master", metavar="HOST:PORT", help="Where the other nodes reach this one.")
+@click.option("--tensorboard", metavar="DIR", help="Also write the training curves there.")
 def run(spec: str, as_json: bool, **options: Any) -> int:
     """Build what is missing, and deliver the model. The same command resumes an unfinished run."""
     return _finish(api.run(spec, **options), as_json, summary.run)
@@ -69,6 +76,7 @@ def run(spec: str, as_json: bool, **options: Any) -> int:
 @_json
 @_store
 @_set
+@_devices
 def plan(spec: str, as_json: bool, **options: Any) -> int:
     """Show the recipe, what is cached, what will run and why. Reads the data if it is new."""
     return _finish(api.plan(spec, **options), as_json, summary.plan)
@@ -124,6 +132,34 @@ def gc(spec: str | None, store: str | None, delete: bool, unfinished: bool) -> N
         print(f"{item.bytes / 1e6:9.1f} MB  {item.path}")
     size = f"{len(garbage)} stages, {sum(item.bytes for item in garbage) / 1e6:.1f} MB"
     print("Nothing to delete." if not garbage else f"Deleted {size}." if delete else f"--delete would remove {size}.")
+
+
+@kdpipe.command()
+@_json
+def methods(as_json: bool) -> None:
+    """List the distillation methods, with their settings."""
+    listed = describe_methods()
+    print(json.dumps({"status": "ok", "methods": listed})) if as_json else summary.methods(listed)
+
+
+@kdpipe.command()
+@click.argument("runs", nargs=-1, required=True)
+@_json
+@click.option("--out", default="comparison", show_default=True, metavar="DIR", help="Where the page, CSV and JSON go.")
+def compare(runs: tuple[str, ...], as_json: bool, out: str) -> None:
+    """Compare finished RUNS: specs, or the output folders of runs and sweeps."""
+    compared = api.compare(runs, out)
+    print(json.dumps({"status": "ok", **compared})) if as_json else summary.comparison(compared, compared["report"])
+
+
+@kdpipe.command()
+@click.argument("store", type=click.Path(file_okay=False, path_type=Path))
+@click.option("--node", type=click.IntRange(1), required=True, help="This machine's number; the run's own is 0.")
+def join(store: Path, node: int) -> None:
+    """Lend this machine's devices to a run with --nodes, until that run ends."""
+    from kdpipe.pipeline import ranks
+
+    ranks.follow(store.absolute(), node)
 
 
 def main(arguments: list[str]) -> int:

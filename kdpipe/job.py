@@ -1,13 +1,15 @@
 """What a stage's code is given: its settings, its inputs, a place to write, and ways to resume."""
 
+import math
 import os
 import threading
 import time
 import zlib
-from collections.abc import Callable, Sequence
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
@@ -16,6 +18,24 @@ from kdpipe.errors import KdpipeError
 from kdpipe.files import Json, file_digest, read_json, require_space, write_json
 
 Array = NDArray[Any]
+T = TypeVar("T")
+
+
+class Team:
+    """The processes that build one stage together. Only the first one's files are kept."""
+
+    rank, size = 0, 1
+
+    def share(self, compute: Callable[[], T]) -> T:
+        """The first computes, and all get the result."""
+        return compute()
+
+    def gather(self, value: T) -> list[T]:
+        """Everyone's value for the first, and nothing for the others."""
+        return [value]
+
+
+ALONE = Team()
 
 
 @dataclass
@@ -31,6 +51,8 @@ class Job:
     context: Json = field(default_factory=dict)
     """What the stage needs and its key leaves out, such as where the images are."""
     progress: Callable[[str, int, int], None] = lambda label, done, total: None
+    curves: Callable[[list[Json]], None] = lambda history: None
+    team: Team = ALONE
     stopping: threading.Event = field(default_factory=threading.Event)
     _saved_at: float = field(default_factory=time.monotonic)
 
@@ -47,7 +69,7 @@ class Job:
         """Calls `save` every few seconds, and once more before an interrupt ends the stage."""
         interval = float(os.environ.get("KDPIPE_CHECKPOINT_SECONDS", 12))
         stopping = self.stopping.is_set()
-        if now or stopping or time.monotonic() - self._saved_at >= interval:
+        if not self.team.rank and (now or stopping or time.monotonic() - self._saved_at >= interval):
             save()
             self._saved_at = time.monotonic()
         if stopping:
@@ -56,9 +78,13 @@ class Job:
     def once(self, name: str, compute: Callable[[], Json]) -> Json:
         """A step's result, computed by the first attempt that gets this far."""
         path = self.scratch / f"{name}.json"
-        if not read_json(path):
-            write_json(path, compute())
-        return read_json(path)
+
+        def known() -> Json:
+            if not read_json(path):
+                write_json(path, compute())
+            return read_json(path)
+
+        return self.team.share(known)
 
     def rows(
         self,
@@ -72,9 +98,35 @@ class Job:
     ) -> Array:
         """Fills an .npy file with `compute(start, stop)`, going on from where an earlier attempt stopped."""
         total, dtype = shape[0], np.dtype(dtype)
-        marker = self.scratch / f"{path.name}.progress"
-        state = _verified(path, read_json(marker))
-        require_space(path.parent, int(np.prod(shape)) * dtype.itemsize - state.get("bytes", 0))
+        marker = self.scratch / f"{path.parent.name}-{path.name}.progress"
+        state = self.team.share(lambda: _verified(path, read_json(marker)))
+        stride = chunk * self.team.size
+
+        def blocks() -> Iterator[bytes]:
+            for first in range(state.get("rows", 0), total, stride):
+                start = first + chunk * self.team.rank
+                own = np.asarray(compute(start, min(start + chunk, total)) if start < total else [], dtype)
+                yield from filter(None, self.team.gather(own.tobytes()))
+
+        if self.team.rank:
+            deque(blocks(), maxlen=0)
+        else:
+            self._write_rows(path, marker, state, shape, dtype, blocks(), label)
+        filled: Array = np.load(self.team.share(lambda: path), mmap_mode="r")
+        return filled
+
+    def _write_rows(
+        self,
+        path: Path,
+        marker: Path,
+        state: Json,
+        shape: Sequence[int],
+        dtype: "np.dtype[Any]",
+        blocks: Iterator[bytes],
+        label: str,
+    ) -> None:
+        total, row_bytes = shape[0], math.prod(shape[1:]) * dtype.itemsize
+        require_space(path.parent, total * row_bytes - state.get("bytes", 0))
         # Plain writes, not a writable map: on a full disk a map raises SIGBUS.
         with path.open("r+b" if state else "w+b") as file:
             if not state:
@@ -89,15 +141,12 @@ class Job:
                 os.fsync(file.fileno())
                 write_json(marker, state)
 
-            for start in range(state["rows"], total, chunk):
-                stop = min(start + chunk, total)
-                block = np.asarray(compute(start, stop), dtype).tobytes()
+            for block in blocks:
+                stop = state["rows"] + len(block) // row_bytes
                 file.write(block)
                 state = {"rows": stop, "crc": zlib.crc32(block, state["crc"]), "bytes": file.tell()}
                 self.progress(label, stop, total)
                 self.save_if_due(save, now=stop == total)
-        filled: Array = np.load(path, mmap_mode="r")
-        return filled
 
 
 def _verified(path: Path, state: Json) -> Json:

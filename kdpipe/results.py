@@ -1,6 +1,6 @@
 """What the Python API returns, and `--json` prints."""
 
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
@@ -18,6 +18,8 @@ class StageResult:
     """Why it was not cached."""
     estimate: float = 0.0
     """Seconds that a pending stage may take."""
+    id: str = ""
+    """Its folder's name under the store's `stages`."""
 
 
 @dataclass
@@ -35,7 +37,7 @@ class Result:
     """What the defaults resolved to."""
     notes: list[str] = field(default_factory=list)
     details: dict[str, Any] = field(default_factory=dict)
-    """Every score, timing and gate."""
+    """Every score, timing and gate; for a sweep, the comparison."""
     error: str | None = None
     log: Path | None = None
     runs: list["Result"] = field(default_factory=list)
@@ -43,6 +45,8 @@ class Result:
 
     def to_json(self) -> dict[str, Any]:
         if self.runs:
-            return {"status": self.status, "runs": [run.to_json() for run in self.runs]}
-        values = {key: str(value) if isinstance(value, Path) else value for key, value in asdict(self).items()}
-        return {key: value for key, value in values.items() if key != "runs"}
+            compared = {"report": str(self.report), "comparison": self.details} if self.report else {}
+            return {"status": self.status, "runs": [run.to_json() for run in self.runs]} | compared
+        values = {key: str(value) if isinstance(value, Path) else value for key, value in vars(self).items()}
+        del values["runs"]
+        return values | {"stages": [dict(vars(stage)) for stage in self.stages]}

@@ -5,9 +5,10 @@ from collections.abc import Iterable, Sequence
 
 from rich.cells import cell_len
 
+from kdpipe.errors import some
 from kdpipe.files import Json
 from kdpipe.pipeline.display import duration
-from kdpipe.results import Result
+from kdpipe.results import Result, StageResult
 
 
 def _table(rows: Iterable[Sequence[object]]) -> None:
@@ -25,17 +26,27 @@ def _notes(notes: Sequence[str]) -> None:
         print("\n" + "\n".join(f"- {note}" for note in notes))
 
 
+def _built(name: str, stages: Sequence[StageResult]) -> None:
+    built = [stage for stage in stages if stage.state in ("ran", "resumed")]
+    cached = sum(stage.state == "cached" for stage in stages)
+    print(f"\n{name}: {len(built)} stages built in {duration(sum(s.seconds for s in built))}, {cached} cached")
+
+
 def run(result: Result) -> None:
+    if result.runs:
+        _built(result.name, [stage for each in result.runs for stage in each.stages])
+        _notes([*dict.fromkeys(result.notes)])
+        if result.report:
+            comparison(result.details, result.report)
+        return
     if result.status not in ("ok", "gate_missed"):
         return
-    built = [stage for stage in result.stages if stage.state in ("ran", "resumed")]
-    cached = sum(stage.state == "cached" for stage in result.stages)
-    print(f"\n{result.name}: {len(built)} stages built in {duration(sum(s.seconds for s in built))}, {cached} cached")
+    _built(result.name, result.stages)
     if "budget" in result.recipe:
         print(f"Student: {result.recipe['budget']} (`kdpipe plan` lists them).")
     if result.model:
         details, latency = result.details, result.latency_ms
-        rows = [("", "top-1", "balanced", "latency", "size")]
+        rows = [("", "top-1" if details["accuracy_known"] else "agreement", "balanced", "latency", "size")]
         for role, score in details["scores"].items():
             size = f"{score['size_mb']:.2f} MB" if "size_mb" in score else ""
             name = f"onnx ({details['precision']})" if role == "onnx" else role
@@ -43,8 +54,9 @@ def run(result: Result) -> None:
             rows.append((name, f"{score['top1']:.1%}", f"{score['balanced_accuracy']:.1%}", time, size))
         print()
         _table(rows)
+        images = f"{result.images['test']} test" if details["accuracy_known"] else "generated"
         elsewhere = f" (teacher: {details['host']})" if details["on_device"] and "teacher" in latency else ""
-        print(f"On {result.images['test']} test images. Latency: one thread of {details['hardware']}{elsewhere}.")
+        print(f"On {images} images. Latency: one thread of {details['hardware']}{elsewhere}.")
     _notes(result.notes)
     if result.model:
         print(f"\nReport: {result.report}\nModel:  {result.model}")
@@ -52,7 +64,53 @@ def run(result: Result) -> None:
         print("A gate was missed, so this model is put apart and bundle/ is unchanged.")
 
 
+def comparison(compared: Json, page: object) -> None:
+    def share(spread: Json | None) -> str:
+        return (
+            ""
+            if not spread
+            else f"{spread['mean']:.1%}" + (f" ± {spread['sd']:.1%}" if spread["sd"] is not None else "")
+        )
+
+    rows = [("", "seeds", "validation", "test", "latency", "size", "")]
+    for group in compared["groups"]:
+        marks = [word for word in ("recommended", "pareto") if group[word]] + ["missed a gate"] * (not group["passed"])
+        figures = (f"{group['latency_ms']:.2f} ms", f"{group['size_mb']:.2f} MB", ", ".join(marks))
+        rows.append((group["name"], str(len(group["runs"])), share(group["val"]), share(group["test"]), *figures))
+    print()
+    _table(rows)
+    _notes(compared["notes"])
+    print(f"\nReport: {page}" + (f"\nModel:  {compared['recommended']['model']}" if compared["recommended"] else ""))
+
+
+def methods(listed: list[Json]) -> None:
+    for block in ("distill", "init"):
+        rows = [(f"{block}.method", "what it teaches", "needs", "settings")]
+        rows += [(m["name"], m["summary"], m["needs"], ", ".join(m["settings"])) for m in listed if m["block"] == block]
+        _table(rows)
+        print()
+    print('Losses combine: "distill": {"method": "kd", "add": {"attention": 1}}. Your own: "method": "FILE.py:CLASS".')
+
+
+def _plan_sweep(result: Result) -> None:
+    pending = [[stage for stage in each.stages if stage.state == "pending"] for each in result.runs]
+    print()
+    _table(
+        (each.name, f"{len(stages)} stages to run" if each.status == "ok" else each.status)
+        for each, stages in zip(result.runs, pending, strict=True)
+    )
+    count, seconds = result.details["pending"], result.details["estimate"]
+    print(
+        f"\n{len(result.runs)} cells share {count} stages to run"
+        + (f": roughly {duration(seconds)}." if count else ".")
+    )
+    _notes(result.notes)
+
+
 def plan(result: Result) -> None:
+    if result.runs:
+        _plan_sweep(result)
+        return
     if result.status != "ok":
         return
     print(f"\n{result.name}" + "".join(f", {count} {split}" for split, count in result.images.items()))
@@ -76,6 +134,15 @@ def plan(result: Result) -> None:
 
 def trouble(result: Result) -> None:
     """On standard error, so that it shows beside --json too."""
+    if result.runs and result.status != "interrupted":
+        by_error: dict[str, list[Result]] = {}
+        for each in (each for each in result.runs if each.error):
+            by_error.setdefault(each.error or "", []).append(each)
+        for same in by_error.values():
+            print(f"\nIn {some((each.name for each in same), 3)}:", end="", file=sys.stderr)
+            trouble(same[0])
+        if not result.error:
+            return
     failed = next((stage.name for stage in result.stages if stage.state == "failed"), None)
     lines = []
     if result.status == "invalid":

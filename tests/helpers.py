@@ -7,7 +7,16 @@ import sys
 import time
 
 import numpy as np
+import psutil
+import pytest
 from PIL import Image
+
+from kdpipe.pipeline.builder import Builder, request_for
+from kdpipe.pipeline.command import Command
+from kdpipe.pipeline.display import Display
+from kdpipe.pipeline.store import Store
+from kdpipe.pipeline.worker import job_for
+from kdpipe.specs.load import load
 
 CLASSES = ("blue", "green", "red")
 KDPIPE = [sys.executable, "-m", "kdpipe"]
@@ -67,6 +76,45 @@ def stage_folder(folder, name):
 
 def facts(folder, name):
     return json.loads((stage_folder(folder, name) / "facts.json").read_bytes())
+
+
+def built(folder, result, name):
+    """The folder of one of a result's stages."""
+    return folder / ".kdpipe/stages" / next(stage.id for stage in result.stages if stage.name == name)
+
+
+def facts_of(folder, result, name):
+    return json.loads((built(folder, result, name) / "facts.json").read_bytes())
+
+
+def checkpoints(folder, stage):
+    return sorted(folder.glob(f".kdpipe/partial/{stage}-*/scratch/step-*"))
+
+
+def is_alive(process):
+    try:
+        return process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def job_of(spec, name, folder):
+    """A planned stage's job, to be run in this process."""
+    project, store = load(spec), Store(spec.parent / ".kdpipe")
+    planned = Command(project, Builder(store, [], Display(quiet=True)))
+    planned.plan()
+    graph = planned.runs[0].graph
+    return job_for(json.loads(json.dumps(request_for(graph.stages[name], store, graph.inputs.files))), folder)
+
+
+def weights_after_a_stop(task, spec, folder):
+    """Runs a spec's distill stage again, stopping it in the middle of an epoch."""
+    first = job_of(spec, "distill", folder)
+    first.progress = lambda label, done, total: done > total // 2 and first.stopping.set()
+    with pytest.raises(KeyboardInterrupt):
+        task(first)
+    assert task(job_of(spec, "distill", folder))["resumed_at_step"] > 0
+    return (folder / "out/model.safetensors").read_bytes()
 
 
 def start(*arguments, cwd, env=None, **options):

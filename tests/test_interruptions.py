@@ -7,7 +7,7 @@ import signal
 
 import psutil
 import pytest
-from helpers import command, facts, photos, ran, stage_folder, start, wait_for, write_spec
+from helpers import checkpoints, command, facts, is_alive, photos, ran, stage_folder, start, wait_for, write_spec
 
 import kdpipe
 
@@ -35,10 +35,6 @@ def fresh(undisturbed, tmp_path):
     return shutil.copytree(undisturbed, tmp_path / "fresh", ignore=shutil.ignore_patterns(".kdpipe", "runs"))
 
 
-def checkpoints(folder, stage):
-    return sorted(folder.glob(f".kdpipe/partial/{stage}-*/scratch/step-*"))
-
-
 def stop_in(folder, stage, number, whole_group=False):
     process = start("run", "spec.json", "--json", cwd=folder, env=OFTEN, start_new_session=True)
     wait_for(lambda: len(checkpoints(folder, stage)) >= 2)
@@ -48,13 +44,6 @@ def stop_in(folder, stage, number, whole_group=False):
     assert children and "Traceback" not in err
     wait_for(lambda: not any(map(is_alive, children)), seconds=10)
     return process.returncode, out
-
-
-def is_alive(process):
-    try:
-        return process.status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False
 
 
 def model(folder):

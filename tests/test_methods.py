@@ -1,64 +1,18 @@
 import pytest
 import torch
-from helpers import facts, ran, stage_folder, write_spec
+from helpers import facts, job_of, ran, stage_folder, write_spec
 from safetensors.torch import load_file
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from kdpipe.data.feed import Feed
 from kdpipe.data.images import Images
-from kdpipe.data.views import Augmentation
+from kdpipe.data.views import Augmentation, Views
 from kdpipe.job import Job
-from kdpipe.methods.fsp import fsp_loss, fsp_matrix
-from kdpipe.methods.hint import hint_loss
-from kdpipe.methods.kd import soft_target_losses
 from kdpipe.models.build import build, load
 from kdpipe.models.network import Blueprint
+from kdpipe.tasks import student
+from kdpipe.training.machine import Machine
 from kdpipe.training.targets import teaching
-
-STUDENT = [
-    [0.13, 0.09, 3.67, 2.74, 2.91],
-    [3.86, -2.88, 1.46, -2.63, -0.66],
-    [-2.7, 3.59, 3.48, -1.05, -0.57],
-    [0.91, -3.34, -3.17, 4.06, 1.32],
-]
-TEACHER = [
-    [0.34, 0.48, 1.73, -1.7, -4.95],
-    [-5.66, -0.4, -4.74, -5.31, -1.74],
-    [-3.04, -3.67, -5.54, -0.95, 5.93],
-    [1.26, -0.84, 3.72, 4.52, -0.34],
-]
-MAPS = [
-    "0.78 -0.14 0.01 2.65 0.88 0.79 -0.72 0.15 -1.71 -0.34 0.66 -0.49 -1.29 -0.32 -1.5 -1.23 -0.02 2.18 -0.67 "
-    "-0.11 -1.36 -0.75 -0.03 -2.02 ",
-    "-0.94 0.79 -0.39 0.26 0.21 1.12 -1.68 1.14 -1.64 1.11 -1.3 1.37 -0.12 -0.17 0.09 1.39 1.79 -0.08 -1.65 0.33 "
-    "-0.29 -0.31 -0.96 0.39 -1.71 0.71 -0.17 0.08 -0.47 0.86 -0.35 0.26 ",
-    "1.74 -0.66 0.6 1.87 0.93 2.2 1.55 0.47 -0.78 -0.59 0.92 -0.92 -0.55 0.55 -1.7 -0.93 -0.1 -1.28 -1.74 -0.59 "
-    "1.75 0.73 0.07 -0.94 ",
-    "-0.77 0.1 1.77 -0.35 -1.2 -1.74 -2.02 0.77 -0.05 -0.26 -1.33 -1.08 0.07 1.57 0.48 -1.36 -0.04 0.71 -0.44 "
-    "-1.9 -0.29 0.31 0.08 -0.14 0.02 -0.43 -0.91 -1.91 -0.32 -2.56 0.13 -0.79 ",
-]
-
-
-def test_soft_targets_match_the_reference_and_its_gradient():
-    student, teacher = torch.tensor(STUDENT, dtype=float, requires_grad=True), torch.tensor(TEACHER, dtype=float)
-    loss = soft_target_losses(student, teacher, 4).mean()
-    loss.backward()
-    assert loss.item() == pytest.approx(8.1464385156)
-    assert torch.allclose(student.grad, 4 * ((student / 4).softmax(1) - (teacher / 4).softmax(1)) / 4)
-
-
-def test_fsp_matches_the_reference():
-    maps = [torch.tensor([float(value) for value in text.split()]).view(2, -1, 2, 2) for text in MAPS]
-    assert fsp_loss(maps[:2], maps[2:]).item() == pytest.approx(8.5690383344)
-
-
-def test_fsp_max_pools_the_larger_map():
-    first, last = torch.zeros(1, 1, 4, 4), torch.full((1, 2, 2, 2), 3.0)
-    first[..., ::2, ::2] = 2
-    assert fsp_matrix(first, last).tolist() == [[[6.0, 6.0]]]
-
-
-def test_a_hint_is_half_the_squared_distance():
-    assert hint_loss(torch.zeros(2, 3, 4, 4), torch.full((2, 3, 2, 2), 2.0)).item() == 24
 
 
 @pytest.mark.parametrize(
@@ -114,14 +68,41 @@ def test_stored_views_teach_what_a_live_teacher_would(session, project):
     assert losses[0] == pytest.approx(losses[1], rel=1e-3)
 
 
-def test_stored_outputs_belong_to_the_views_that_the_student_sees(finished):
-    cpu, inputs = torch.device("cpu"), {"teacher": stage_folder(finished, "teacher")}
-    teacher = load(Job(finished, finished, inputs=inputs), "teacher")
-    feed = Feed(Images(stage_folder(finished, "data"), "train"), Augmentation(True, True), 16, 5, cpu, stored_views=2)
+def test_stored_outputs_belong_to_the_views_that_the_student_sees(finished, tmp_path):
+    job, machine = job_of(finished / "spec.json", "distill", tmp_path), Machine(torch.device("cpu"), False)
+    teacher = load(Job(finished, finished, inputs={"teacher": stage_folder(finished, "teacher")}), "teacher")
+    images = Images(job.inputs["data"], "train")
+    feed = Feed(images, Augmentation(True, True), 16, 5, machine.device, stored_views=2)
     for epoch in range(3):
         batch = feed.batch(epoch, 1)
-        stored, _ = teaching(stage_folder(finished, "targets"), True, cpu, None).outputs(batch)
-        assert torch.allclose(stored, teacher(batch.images(teacher.size)), atol=1e-4)
+        expected = teacher(batch.images(teacher.size))
+        assert torch.allclose(teaching(job, machine, images)(batch).logits, expected, atol=1e-4)
+    job.settings["view_average"] = 1.0
+    other, averaged = Views(images.pixels(batch.rows), feed.augmentation, batch.rows, 1), feed.batch(2, 1)
+    mean = (expected + teacher(other.render(teacher.size, machine.device))) / 2
+    assert torch.allclose(teaching(job, machine, images)(averaged).logits, mean, atol=1e-4)
+
+
+def test_weights_are_averaged_over_the_last_steps(project, tmp_path):
+    job, seen = job_of(write_spec(project, distill={"weight_average": 0.25}), "distill", tmp_path), []
+    with register_optimizer_step_post_hook(
+        lambda optimizer, *_: seen.extend(
+            p.clone() for g in optimizer.param_groups for p in g["params"] if len(p) == 42 and p.ndim == 1
+        )
+    ):
+        assert student.train(job)["kept_epoch"] == 4
+    expected = torch.stack(seen[-len(seen) // 4 :]).mean(0)
+    assert torch.allclose(load_file(tmp_path / "out/model.safetensors")["fc1.bias"], expected, atol=1e-6)
+    assert not torch.allclose(seen[-1], expected, atol=1e-6)
+
+
+@pytest.mark.parametrize("blind", [False, True])
+def test_the_default_recipe_gives_up_on_a_teacher_that_cannot_see(finished, tmp_path, blind):
+    job = job_of(finished / "spec.json", "distill", tmp_path)
+    labels = {"methods": [{"method": "labels", "options": {"smoothing": 0.1}}]}
+    job.settings["fallback"] = labels | {"to_beat": 2.0 if blind else 0.5}
+    found = student.train(job)
+    assert ("soft targets" in found["history"][0]["losses"], bool(found["notes"])) == (not blind, blind)
 
 
 def test_a_loss_that_turns_nan_stops_the_stage(session, project):

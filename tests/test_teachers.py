@@ -1,13 +1,14 @@
 import json
 import os
 
+import numpy as np
 import pytest
 import torch
-from helpers import CLASSES, facts, photos, ran, stage_folder, write_spec
+from helpers import CLASSES, built, facts, photos, ran, stage_folder, write_spec
 from safetensors.torch import load_file, save_file
 
 from kdpipe.data.images import Images
-from kdpipe.data.views import Views
+from kdpipe.data.views import Augmentation, Views
 from kdpipe.job import Job
 from kdpipe.models.build import load
 from kdpipe.training.frozen import FrozenTeacher
@@ -199,3 +200,19 @@ def test_a_faster_teacher_keeps_its_answers(finished, tmp_path, bfloat16, convol
     exact = eager(network.trunk())(views)
     assert (frozen.fastest(views) - exact).norm() < 0.05 * exact.norm()
     assert ("bfloat16" if bfloat16 else "int8") in frozen.engine
+
+
+@pytest.mark.parametrize("model", ["cifar_resnet14", "timm:test_vit"])
+def test_last_blocks_learn_on_stored_views_and_hand_their_features_on(session, project, model):
+    teacher = {"model": model, "epochs": 1, "batch_size": 16, "image_size": 32, "check": False}
+    changes = {"finetune": {"layers": "last", "epochs": 2}, "distill": {"views": 2}}
+    result = session.run(write_spec(project, teacher, **changes), until="targets")
+    assert "finetune" in ran(result)
+    job = Job(project, project, inputs={name: built(project, result, name) for name in ("teacher", "finetune")})
+    before, after = (load(job, name) for name in job.inputs)
+    changed = [not a.equal(b) for a, b in zip(before.state_dict().values(), after.state_dict().values(), strict=True)]
+    assert not any(changed[: len(changed) // 3]) and all(changed[-8:-3])
+    train = Images(built(project, result, "data"), "train")
+    view = Views(train.pixels(), Augmentation(True, True), None, 1).render(after.size, torch.device("cpu"))
+    stored = torch.from_numpy(np.load(built(project, result, "targets") / "view-1.npy"))
+    assert torch.allclose(stored, after.trunk()(view), atol=0.03, rtol=0.02)

@@ -31,7 +31,7 @@ def test_muons_steps_are_about_the_size_of_adams_whatever_the_gradients(shape):
     torch.manual_seed(0)
     weight = nn.Parameter(torch.zeros(shape))
     weight.grad = 1000 * torch.randn(shape)
-    Muon([weight], 1.0, 0.0, torch.float32).step()
+    Muon({"params": [weight], "lr": 1.0, "weight_decay": 0.0}, torch.float32).step()
     assert 0.14 < weight.square().mean().sqrt() < 0.24
     assert (weight * weight.grad).sum() < 0
 

@@ -18,18 +18,18 @@ from kdpipe.job import Array
 from kdpipe.specs.load import read_text
 
 
-def read_npz(entry: Entry) -> list[Item]:
+def read_npz(entry: Entry, test_only: bool = False) -> list[Item]:
     with zipfile.ZipFile(entry.path) as archive:
         unpacked = sum(member.file_size for member in archive.infolist())
     limits.refuse_over(unpacked, limits.ARRAY_BYTES, f"bytes in {entry.path}")
     items = []
     with np.load(entry.path, allow_pickle=False) as arrays:
         keys = {(key[0].lower(), split_named(key[2:])): key for key in arrays if key[:2].lower() in ("x_", "y_")}
-        for split in ("train", "val", "test"):
+        for split in ("test",) if test_only else ("train", "val", "test"):
             x, y = keys.get(("x", split)), keys.get(("y", split))
             if x and y:
                 items += _items(f"{entry.path}:{x}", arrays[x], arrays[y], entry.split or split)
-            elif x or y or (split == "train" and not entry.split):
+            elif x or y or (split == "train" and not entry.split) or test_only:
                 raise InputError(f"{entry.path} needs both x_{split} and y_{split}. It holds {some(arrays)}.")
     return items
 

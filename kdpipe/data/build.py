@@ -64,7 +64,7 @@ def build(job: Job, held_out: Path | None = None) -> Json:
         name: np.bincount(labels[(splits == number) & (labels >= 0)], minlength=len(classes)).tolist()
         for number, name in enumerate(SPLITS)
     }
-    if classes:
+    if classes and not settings.get("test_only"):
         _check_classes(classes, counts, list(settings["shares"]), dropped=int((~kept).sum()))
     crowded = [classes[label] for label in np.unique(labels[tolerance < loosest])]
     return {

@@ -43,7 +43,7 @@ def read_items(source: Json) -> list[Item]:
             if entry.format == "image":
                 items.append(file_item(entry, digest))
             elif entry.format == "npz":
-                items += arrays.read_npz(entry)
+                items += arrays.read_npz(entry, bool(source.get("test_only")))
             elif entry.format == "parquet":
                 from kdpipe.data.parquet import read_parquet
 
@@ -54,6 +54,8 @@ def read_items(source: Json) -> list[Item]:
             cause = "it holds Python objects; save plain arrays" if "allow_pickle" in str(e) else e
             raise InputError(f"Cannot read {entry.path} as {entry.format}: {cause}.") from None
         limits.refuse_over(len(items), limits.IMAGES, "images")
+    if source.get("test_only"):
+        items = [replace(item, split="test") for item in items if item.split in ("", "test")]
     return [replace(item, name=short_name(item.name, source["root"])) for item in items]
 
 

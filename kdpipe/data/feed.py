@@ -1,19 +1,22 @@
 """Training batches, addressed by (seed, epoch, step) so that any step can be made without the ones before it."""
 
-from dataclasses import dataclass
-from functools import lru_cache
-from typing import Protocol
+import math
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field, replace
+from functools import cached_property, lru_cache
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from kdpipe.data.images import Images, occurrences
-from kdpipe.data.views import Augmentation, Views
-from kdpipe.job import Array
+from kdpipe.data.views import Augmentation, Views, upload
+from kdpipe.job import ALONE, Array, Team
 
 _UNBALANCED = 4
 _MOST_REPEATS = 10
+T = TypeVar("T")
 
 
 @dataclass
@@ -21,11 +24,56 @@ class Batch:
     rows: Array
     view_numbers: Array
     views: Views
-    labels: Tensor
-    """-1 for an unlabelled image."""
+    host_labels: Array
+    device: torch.device
+    weight: float = 1.0
+    """Evens out the ranks' parts of a batch that does not divide evenly."""
+    _mixing: Tensor | None = None
+    _fetched: dict[tuple[Any, ...], Tensor] = field(default_factory=dict)
+    _computed: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def labels(self) -> Tensor:
+        """-1 for an unlabelled or mixed image."""
+        labels = self.fetch(Batch._upload_labels)
+        return labels if self._mixing is None else torch.full_like(labels, -1)
 
     def images(self, size: tuple[int, int]) -> Tensor:
-        return self.views.render(size, self.labels.device)
+        """Floats from 0 to 255, [batch, channels, height, width]."""
+        images = self.fetch(Batch._render, size)
+        if self._mixing is None:
+            return images
+        return images.lerp(images.roll(1, 0), self._mixing).contiguous(memory_format=torch.channels_last)
+
+    def _upload_labels(self) -> Tensor:
+        return upload(self.host_labels, self.device)
+
+    def _render(self, size: tuple[int, int]) -> Tensor:
+        return self.views.render(size, self.device)
+
+    def mixed(self) -> "Batch":
+        """Each image is blended with its neighbour, by a share that is uniform from 0 to 1."""
+        return replace(self, _mixing=torch.rand(len(self.rows), 1, 1, 1, device=self.device), _computed={})
+
+    def once(self, name: str, compute: Callable[[], T]) -> T:
+        if name not in self._computed:
+            self._computed[name] = compute()
+        result: T = self._computed[name]
+        return result
+
+    def fetch(self, load: Callable[..., Tensor], *arguments: Hashable) -> Tensor:
+        """`load(self, *arguments)`. All that a step takes from the host comes this way, so that it can be replayed."""
+        key = (load, *arguments)
+        if key not in self._fetched:
+            self._fetched[key] = load(self, *arguments)
+        return self._fetched[key]
+
+    def fetched_only(self) -> "Batch":
+        return replace(self, _fetched={key: value.clone() for key, value in self._fetched.items()}, _computed={})
+
+    def refill(self, other: "Batch") -> None:
+        for key, value in self._fetched.items():
+            value.copy_(other.fetch(*key))
 
 
 class Source(Protocol):
@@ -48,9 +96,10 @@ class Feed:
         device: torch.device,
         stored_views: int | None = None,
         rows: Array | None = None,
+        team: Team = ALONE,
     ) -> None:
         self.images, self.augmentation, self.device = images, augmentation, device
-        self.seed, self.stored_views = seed, stored_views
+        self.seed, self.stored_views, self.team = seed, stored_views, team
         self.rows = np.arange(len(images)) if rows is None else rows
         self.batch_size = min(batch_size, len(self.rows))
         self.steps = len(self.rows) // self.batch_size
@@ -67,13 +116,38 @@ class Feed:
         return rows, (epoch + repeat) % self.stored_views if self.stored_views else epoch + 100_001 * repeat
 
     def batch(self, epoch: int, step: int) -> Batch:
-        rows, numbers = (part[step * self.batch_size : (step + 1) * self.batch_size] for part in self._epoch(epoch))
+        own = slice(step * self.batch_size + self.team.rank, (step + 1) * self.batch_size, self.team.size)
+        rows, numbers = (part[own] for part in self._epoch(epoch))
         # A single view would show each image from one side only, so its mirror image borrows its outputs.
         seed, turns = 0 if self.stored_views else self.seed + 1, epoch if self.stored_views == 1 else 0
-        views = Views(self.images.pixels(rows), self.augmentation, rows, numbers, seed, turns)
-        return Batch(
-            rows, numbers, views, torch.from_numpy(self.images.labels[rows]).to(self.device, non_blocking=True)
-        )
+        pixels = self.images.pixels(rows) if self._on_gpu is None else self._on_gpu[upload(rows, self.device)]
+        views = Views(pixels, self.augmentation, rows, numbers, seed, turns)
+        weight = len(rows) * self.team.size / self.batch_size
+        return Batch(rows, numbers, views, self.images.labels[rows], self.device, weight)
+
+    @cached_property
+    def _on_gpu(self) -> Tensor | None:
+        """Every image, if they fit with room to spare."""
+        shape = (len(self.images), *self.images.shape)
+        if self.device.type != "cuda" or math.prod(shape) > torch.cuda.mem_get_info()[0] / 4:
+            return None
+        pixels = torch.empty(shape, dtype=torch.uint8, device=self.device)
+        for start in range(0, len(pixels), 1024):
+            pixels[start : start + 1024] = torch.from_numpy(self.images.pixels(slice(start, start + 1024)))
+        return pixels
+
+
+@dataclass
+class Rounds:
+    """Empty batches, for a method that makes its own images."""
+
+    steps: int
+    batch_size: int
+    device: torch.device
+
+    def batch(self, epoch: int, step: int) -> Batch:
+        rows = np.arange(self.batch_size)
+        return Batch(rows, rows, Views(np.empty((0, 1, 1, 1), np.uint8)), np.full(len(rows), -1), self.device)
 
 
 def _weights(labels: Array) -> Array:

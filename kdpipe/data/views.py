@@ -30,7 +30,9 @@ PLAIN = Augmentation()
 def upload(values: Array | Tensor, device: torch.device) -> Tensor:
     """From pinned memory, since any other copy waits for the GPU to finish its work."""
     tensor = torch.as_tensor(values)
-    return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=device.type == "cuda")
+    if device.type == "cuda" and tensor.is_cpu:
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)
 
 
 def _uniform(seed: int, views: Array, rows: Array, count: int) -> Array:
@@ -49,7 +51,7 @@ class Views:
 
     def __init__(
         self,
-        pixels: Array,
+        pixels: Array | Tensor,
         augmentation: Augmentation = PLAIN,
         rows: Array | None = None,
         views: Array | int = 0,
@@ -57,7 +59,7 @@ class Views:
         turns: int = 0,
     ) -> None:
         """`turns` moves on to later views' flips, and keeps the rest."""
-        self.pixels = torch.from_numpy(pixels).permute(0, 3, 1, 2)
+        self.pixels = torch.as_tensor(pixels).permute(0, 3, 1, 2)
         count, height, width, _ = pixels.shape
         rows = np.arange(count) if rows is None else rows
         views = np.broadcast_to(views, count)

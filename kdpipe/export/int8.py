@@ -48,7 +48,9 @@ class Search:
         try:
             with runtime_errors():
                 # A file that only just passes here is as likely as not to fail on other images.
-                any(self._best()["loss"] <= self.settings["max_loss"] / 2 for _ in self._rounds())
+                for _ in self._rounds():
+                    if self._best()["loss"] <= self.settings["max_loss"] / 2:
+                        break
         except ExportError as error:
             print(f"the search ends early: {error}")
             if not self.tried:

@@ -24,7 +24,7 @@ class Repair(Method):
         super().__init__(Network(graph, Blueprint("int8", 0, channels, size, [0.0], [1 / 255])), Teaching(), {})
         self.graphs = graph, QdqGraph(unrounded)
 
-    def losses(self, batch: Batch, progress: float) -> Losses:
+    def losses(self, batch: Batch, progress: Tensor) -> Losses:
         images, (rough, exact) = batch.images(self.network.size), self.graphs
         with torch.no_grad():
             taught = exact.values(images)

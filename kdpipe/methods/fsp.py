@@ -6,7 +6,8 @@ from torch.nn import functional as F
 
 from kdpipe.data.feed import Batch
 from kdpipe.methods.base import Losses
-from kdpipe.methods.hint import FeatureMethod
+from kdpipe.methods.features import StageOne
+from kdpipe.models.layers import Layer
 
 
 def fsp_matrix(first: Tensor, last: Tensor) -> Tensor:
@@ -23,9 +24,9 @@ def fsp_loss(student: list[Tensor], teacher: list[Tensor]) -> Tensor:
     return torch.stack([gap.square().sum() for gap in gaps]).sum() / len(student[0])
 
 
-class FlowOfSolution(FeatureMethod):
-    def adapter(self, channels: int, teacher_channels: int, rectified: bool) -> nn.Module:
-        return nn.Identity() if channels == teacher_channels else nn.Conv2d(channels, teacher_channels, 1)
+class FlowOfSolution(StageOne):
+    def adapter(self, channels: int, target: Layer) -> nn.Module:
+        return nn.Identity() if channels == target.shape[0] else nn.Conv2d(channels, target.shape[0], 1)
 
-    def losses(self, batch: Batch, progress: float) -> Losses:
-        return {"fsp": fsp_loss(*self.maps(batch))}
+    def losses(self, batch: Batch, progress: Tensor) -> Losses:
+        return {"fsp": fsp_loss(*self.adapted(batch))}

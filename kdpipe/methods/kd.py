@@ -5,10 +5,9 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from kdpipe.data.feed import Batch
-from kdpipe.files import Json
-from kdpipe.methods.base import Losses, Method, Teaching
-from kdpipe.methods.labels import label_losses
-from kdpipe.models.network import Network
+from kdpipe.methods.base import Losses, Method, label_losses
+
+_STANDARDISED_STRENGTH = 10  # with alpha, the 9 of Sun et al.
 
 
 def soft_target_losses(student: Tensor, teacher: Tensor, temperature: float) -> Tensor:
@@ -17,27 +16,45 @@ def soft_target_losses(student: Tensor, teacher: Tensor, temperature: float) -> 
     return temperature**2 * F.kl_div(own, its, reduction="none", log_target=True).sum(1)
 
 
-class SoftTargets(Method):
-    def __init__(self, network: Network, teacher: Teaching, options: Json) -> None:
-        super().__init__(network, teacher, options)
-        self.projector: nn.Linear | None = None
-        self._pooled = torch.empty(0)
-        if options["features"] and teacher.feature_width and (head := network.head()):
-            self.projector = nn.Linear(head.in_features, teacher.feature_width)
-            head.register_forward_pre_hook(lambda _, inputs: setattr(self, "_pooled", inputs[0]))
+def standardised(logits: Tensor) -> Tensor:
+    """Sun et al., 2024, arXiv 2403.01427. The guard is under the root, so that equal logits have a gradient."""
+    variance, mean = torch.var_mean(logits, 1, keepdim=True)
+    return (logits - mean) / (variance + 1e-14).sqrt()
 
-    def losses(self, batch: Batch, progress: float) -> Losses:
-        assert self.teacher.outputs
-        logits, (taught, features) = self.logits(batch), self.teacher.outputs(batch)
+
+class Softened(Method):
+    """A method that compares softened probabilities."""
+
+    def both_logits(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        own, its = self.student(batch).logits, self.teacher(batch).logits
+        return (standardised(own), standardised(its)) if self.options["standardise"] else (own, its)
+
+    def build(self) -> None:
+        self.strength = _STANDARDISED_STRENGTH if self.options["standardise"] else 1
+        if self.options["standardise"]:
+            self.unsettle_head(self.network)  # it divides by the logits' spread
+
+
+class SoftTargets(Softened):
+    def build(self) -> None:
+        super().build()
+        matches = self.options["features"] and self.feature_width and self.teacher.feature_width
+        self.projector = nn.Linear(self.feature_width, self.teacher.feature_width) if matches else None
+
+    def losses(self, batch: Batch, progress: Tensor) -> Losses:
+        student, teacher, temperature = self.student(batch), self.teacher(batch), self.options["temperature"]
         labelled = batch.labels >= 0
-        alpha = torch.where(labelled, self.options["alpha"], 1.0)
-        if self.options["labels_overrule"]:
-            alpha = alpha * ~(labelled & (taught.argmax(1) != batch.labels))
+        trusted = ~labelled | (teacher.logits.argmax(1) == batch.labels) | (not self.options["labels_overrule"])
+        if self.options["anneal"]:
+            hard, soft = torch.ones_like(progress), trusted * (4 - 3 * progress) / temperature**2
+        else:
+            soft = trusted * torch.where(labelled, self.options["alpha"], 1.0)
+            hard = 1 - soft
         losses = {
-            "labels": ((1 - alpha) * label_losses(logits, batch.labels)).mean(),
-            "soft targets": (alpha * soft_target_losses(logits, taught, self.options["temperature"])).mean(),
+            "labels": (hard * label_losses(student.logits, batch.labels)).mean(),
+            "soft targets": self.strength * (soft * soft_target_losses(*self.both_logits(batch), temperature)).mean(),
         }
         if self.projector:
-            likeness = F.cosine_similarity(self.projector(self._pooled).float(), features)
+            likeness = F.cosine_similarity(self.projector(student.features).float(), teacher.features)
             losses["features"] = self.options["features"] * (1 - likeness.mean())
         return losses

@@ -13,7 +13,7 @@ from kdpipe.job import Job
 from kdpipe.models import published, weights
 from kdpipe.models.build import build
 from kdpipe.models.network import Blueprint, Network
-from kdpipe.models.onnx_model import OnnxModel
+from kdpipe.models.onnx_model import OnnxModel, are_probabilities
 from kdpipe.specs.catalog import model_kind
 
 
@@ -24,7 +24,7 @@ class _UnsuitedInputError(InputError):
 def settle(role: str, wish: Json, job: Job) -> tuple[Network, Json]:
     """The untrained network that `wish` asks for, and facts about it."""
     kind = model_kind(wish["model"])
-    facts: Json = {"licence": None, "labels": None}
+    facts: Json = {"licence": None, "labels": None, "prepared": False}
     size, mean, std = wish["size"] or wish["usual_size"], wish["data_mean"], wish["data_std"]
     channels = [wish["channels"], 4 - wish["channels"]]
     if kind in ("timm", "torchvision"):
@@ -35,6 +35,14 @@ def settle(role: str, wish: Json, job: Job) -> tuple[Network, Json]:
         mean, std, channels = about.mean, about.std, [3, 1]
         if not wish["size"] and wish["weights"]:
             size = about.size
+    if wish["weights"] and (saved := weights.read_preparation(job.file(wish["weights"]))):
+        size, mean, std = wish["size"] or saved["size"], saved["mean"], saved["std"]
+        facts["prepared"] = True
+    if not (mean or wish["mean"]):
+        raise InputError(
+            f"{role}: without images, nothing shows how its input is normalised. Give {role}.mean and {role}.std, "
+            "on a scale of 0 to 1. For pixels that are only divided by 255, they are 0 and 1."
+        )
     blueprint = Blueprint(
         wish["model"], wish["classes"], channels[0], size, wish["mean"] or mean, wish["std"] or std, wish["imports"]
     )
@@ -88,7 +96,7 @@ def _working(role: str, blueprint: Blueprint, wish: Json, job: Job) -> Network:
     if not isinstance(logits, Tensor) or logits.shape != expected:
         found = list(logits.shape) if isinstance(logits, Tensor) else type(logits).__name__
         raise InputError(f"The {role} must return logits of shape {list(expected)} for two images, not {found}.")
-    if logits.min() >= 0 and torch.allclose(logits.sum(1), torch.ones(()), atol=1e-5):
+    if are_probabilities(logits):
         raise InputError(f"The {role} returns probabilities. Remove its final softmax, so that it returns logits.")
     return network
 

@@ -1,8 +1,7 @@
-"""Taps a model's inner layers by module path, and pairs a teacher's with a student's."""
+"""Finds a model's inner layers by module path, and pairs a teacher's with a student's."""
 
 import contextlib
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
@@ -12,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from kdpipe.errors import InputError, bullets, did_you_mean
+from kdpipe.files import Json
 from kdpipe.models.network import Network
 
 
@@ -22,59 +22,40 @@ class Layer:
     """Channels, height and width."""
     rectified: bool
     """Whether its values are never negative."""
+    relu: str = ""
+    """The ReLU module whose output this is, if any."""
 
 
-class _DeepEnoughError(Exception):
-    pass
-
-
-def as_map(output: Tensor, square_input: bool) -> Tensor:
+def as_map(output: Tensor, network: Network) -> Tensor:
     """Any layer's output as [batch, channels, height, width]. A transformer's class tokens are dropped."""
     if output.ndim == 3:
         side = isqrt(output.shape[1])
         return output[:, -side * side :].transpose(1, 2).reshape(len(output), -1, side, side)
-    if output.ndim == 4 and square_input and output.shape[1] == output.shape[2] != output.shape[3]:  # as in Swin
+    if (
+        output.ndim == 4
+        and network.size[0] == network.size[1]
+        and output.shape[1] == output.shape[2] != output.shape[3]
+    ):  # as in Swin
         return output.permute(0, 3, 1, 2)
     return output[..., None, None] if output.ndim == 2 else output
-
-
-@contextlib.contextmanager
-def _watching(network: Network, names: Sequence[str], see: Callable[[str, Tensor], None]) -> Iterator[None]:
-    def hook(name: str, module: object, inputs: object, output: object) -> None:
-        if isinstance(output, Tensor) and 2 <= output.ndim <= 4:
-            see(name, as_map(output, network.size[0] == network.size[1]))
-
-    hooks = [network.body.get_submodule(name).register_forward_hook(partial(hook, name)) for name in names]
-    try:
-        yield
-    finally:
-        for handle in hooks:
-            handle.remove()
-
-
-def tap(network: Network, images: Tensor, names: Sequence[str]) -> list[Tensor]:
-    """The named layers' outputs. Nothing above the deepest of them is run."""
-    maps: dict[str, Tensor] = {}
-
-    def see(name: str, output: Tensor) -> None:
-        maps[name] = output.clone()  # an in-place activation may follow
-        if len(maps) == len(set(names)):
-            raise _DeepEnoughError
-
-    with _watching(network, list(dict.fromkeys(names)), see), contextlib.suppress(_DeepEnoughError):
-        network(images)
-    return [maps[name].float() for name in names]
 
 
 def trace(network: Network) -> list[Layer]:
     """Every module that runs exactly once, in the order in which they finish."""
     layers: list[Layer] = []
+    last_relu: tuple[str, object] = ("", None)
 
-    def see(name: str, output: Tensor) -> None:
-        if len(output) == 2:
-            layers.append(Layer(name, list(output.shape[1:]), bool(output.min() >= 0)))
+    def see(name: str, module: nn.Module, inputs: object, output: object) -> None:
+        nonlocal last_relu
+        if isinstance(module, nn.ReLU):
+            last_relu = name, output
+        if isinstance(output, Tensor) and 2 <= output.ndim <= 4 and len(output) == 2:
+            shape = list(as_map(output, network).shape[1:])
+            layers.append(Layer(name, shape, bool(output.min() >= 0), last_relu[0] if last_relu[1] is output else ""))
 
-    with _watching(network, [name for name, _ in network.body.named_modules() if name], see), torch.no_grad():
+    with contextlib.ExitStack() as hooks, torch.no_grad():
+        for name, module in list(network.body.named_modules())[1:]:
+            hooks.enter_context(module.register_forward_hook(partial(see, name)))
         network.eval()(network.example(2))
     runs = Counter(layer.name for layer in layers)
     return [layer for layer in layers if runs[layer.name] == 1]
@@ -89,7 +70,8 @@ def stage_ends(network: Network) -> list[Layer]:
     outer = [layer for layer in maps if not layer.name.startswith(halving)]
     ends = list({tuple(layer.shape[1:]): layer for layer in outer}.values())
     if len(ends) < 2:
-        blocks = [layer for layer in maps if layer.name.count(".") <= 1]
+        outermost = [layer for layer in maps if layer.name.count(".") <= 1]
+        blocks = [layer for layer in outermost if layer.name.rpartition(".")[2].isdigit()] or outermost
         return list({(b := blocks[(len(blocks) - 1) * i // 3]).name: b for i in range(4)}.values()) if blocks else maps
     first = [layer for layer in outer if layer.shape[1:] == ends[0].shape[1:]]
     stem = next((a for a, b in pairwise(first) if "." in b.name and "." not in a.name), None)
@@ -118,28 +100,26 @@ def freeze_stem(network: Network) -> None:
         freeze_until(network, early[-1])
 
 
-def freeze_all_but_last_blocks(network: Network, count: int = 2) -> None:
+def before_last_blocks(network: Network, count: int = 2) -> Layer:
     layers = trace(network)
     names = [layer.name for layer in layers]
-
     blocks = [
         name for name in names if name.rpartition(".")[2].isdigit() and any(network.body.get_submodule(name).children())
     ]
     innermost = [name for name in blocks if not any(other.startswith(f"{name}.") for other in blocks)]
     if len(innermost) <= count:
         raise InputError('finetune.layers: this teacher is not made of repeated blocks. Use "head" or "all".')
-    freeze_until(network, layers[names.index(innermost[-count - 1])])
+    return layers[names.index(innermost[-count - 1])]
 
 
-def pair(
-    teacher: Network, student: Network, method: str, teacher_names: list[str] | None, student_names: list[str] | None
-) -> list[tuple[Layer, Layer]]:
-    """Hints take the middle stage of each network; FSP takes its last few stages."""
+def pair(teacher: Network, student: Network, block: str, wish: Json) -> list[tuple[Layer, Layer]]:
+    """Hints take the middle stage of each network; other methods take its last few stages."""
+    method, teacher_names, student_names = wish["method"], wish["teacher_layers"], wish["student_layers"]
     traces = {"teacher": trace(teacher), "student": trace(student)}
     asked = {"teacher": teacher_names, "student": student_names}
     problems = [
         bullets(
-            f'init.{role}_layers: the {role} has no layer "{name}" that runs once.'
+            f'{block}.{role}_layers: the {role} has no layer "{name}" that runs once.'
             f"{did_you_mean(name, (layer.name for layer in layers))} Its layers are:",
             (f"{layer.name}  {' x '.join(map(str, layer.shape))}" for layer in layers),
         )
@@ -155,7 +135,12 @@ def pair(
         usable = ends[role][:-1] if method == "hint" and len(ends[role]) > count else ends[role]
         by_name = {layer.name: layer for layer in layers}
         chosen.append([by_name[name] for name in asked[role] or []] or usable[-count:])
-    least = 1 if method == "hint" else 2
+    least = 2 if method == "fsp" else 1
     if len(chosen[0]) != len(chosen[1]) or len(chosen[0]) < least:
-        raise InputError(f"init: {method} needs teacher_layers and student_layers of one length, at least {least}.")
-    return list(zip(*chosen, strict=True))
+        raise InputError(f"{block}: {method} needs teacher_layers and student_layers of one length, at least {least}.")
+    pairs = list(zip(*chosen, strict=True))
+    if wish.get("spatial"):
+        pairs = [both for both in pairs if all(layer.shape[1] * layer.shape[2] > 1 for layer in both)]
+        if not pairs:
+            raise InputError(f"{block}: {method} compares feature maps, and these layers give plain vectors.")
+    return pairs

@@ -10,6 +10,10 @@ from kdpipe.device.predict import open_session
 from kdpipe.errors import InputError
 
 
+def are_probabilities(outputs: Tensor) -> bool:
+    return bool(outputs.min() >= 0) and torch.allclose(outputs.sum(1), torch.ones(()), atol=1e-4)
+
+
 class OnnxModel(nn.Module):
     """Takes [batch, channels, height, width] floats, whatever layout and batch size the file wants."""
 
@@ -40,6 +44,6 @@ class OnnxModel(nn.Module):
         parts = [self.session.run(None, {self.name: part})[0] for part in np.split(padded, len(padded) // step)]
         outputs = torch.from_numpy(np.concatenate(parts)[: len(values)]).flatten(1)
         # A file that ends in a softmax gives probabilities; their logarithms serve as logits.
-        if outputs.min() >= 0 and torch.allclose(outputs.sum(1), torch.ones(()), atol=1e-4):
+        if are_probabilities(outputs):
             outputs = outputs.clamp_min(1e-30).log()
         return outputs.to(images.device)

@@ -1,6 +1,8 @@
 """Loads state dicts as people save them, strictly, and never by running a pickle."""
 
 import argparse
+import contextlib
+import json
 import pickle
 import re
 from collections.abc import Mapping
@@ -13,8 +15,10 @@ import torch
 from torch import Tensor, nn
 
 from kdpipe.errors import InputError, bullets, some
+from kdpipe.files import Json
 
 State = dict[str, Tensor]
+PREPARATION = "kdpipe.preparation"
 _WRAPPERS = ("state_dict", "model_state_dict", "model_state", "model", "net", "network", "weights")
 _PREFIXES = re.compile(r"\A(module\.|_orig_mod\.)+")
 
@@ -26,9 +30,22 @@ def _plain_data() -> list[Any]:
     return [argparse.Namespace, scalar, (scalar, "numpy.core.multiarray.scalar"), np.dtype, *types]
 
 
-def read_state(path: Path) -> State:
+def _is_safetensors(path: Path) -> bool:
     with path.open("rb") as file:
-        is_safetensors = file.read(9)[8:] == b"{"
+        return file.read(9)[8:] == b"{"
+
+
+def read_preparation(path: Path) -> Json:
+    """The `size`, `mean` and `std` that a file from kdpipe's store was trained with."""
+    with contextlib.suppress(safetensors.SafetensorError):  # reading the state will say what is wrong
+        if _is_safetensors(path):
+            with safetensors.safe_open(path, "pt") as file:
+                return dict(json.loads((file.metadata() or {}).get(PREPARATION, "{}")))
+    return {}
+
+
+def read_state(path: Path) -> State:
+    is_safetensors = _is_safetensors(path)
     try:
         with torch.serialization.safe_globals(_plain_data()):
             saved: Any = (

@@ -2,8 +2,10 @@
 
 import contextlib
 import sys
+import threading
 import time
 from collections.abc import Callable, Iterator
+from typing import Any
 
 from kdpipe.files import Json
 from kdpipe.results import StageResult
@@ -34,37 +36,64 @@ class _Pace:
 
 
 class Display:
+    """Several stages may show at once, each from its own thread. `cell` names a sweep's run."""
+
     def __init__(self, quiet: bool = False) -> None:
-        self.quiet = quiet
+        self.quiet, self._lock = quiet, threading.RLock()
+        self._bars: Any = None
 
     def say(self, line: str) -> None:
         if not self.quiet:
-            print(line, file=sys.stderr, flush=True)
+            with self._lock:
+                print(line, file=sys.stderr, flush=True)
 
     @contextlib.contextmanager
-    def stage(self, name: str) -> Iterator[Callable[[Json], None]]:
+    def stage(self, name: str, cell: str) -> Iterator[Callable[[Json], str]]:
+        """Yields a function that shows a progress event, and returns it in words."""
         pace, said_at, waited = _Pace(), time.monotonic(), False
 
-        def as_lines(event: Json) -> None:
+        def as_lines(event: Json) -> str:
             nonlocal said_at, waited
             text, waiting = pace.describe(event), not event["total"]
             if time.monotonic() - said_at > _SECONDS_BETWEEN_LINES or (waiting and not waited):
                 said_at, waited = time.monotonic(), waiting
-                self.say(f"{name:<12} {text}")
+                self.say(_line(name, text, cell))
+            return text
+
+        def as_bar(event: Json) -> str:
+            text = pace.describe(event)
+            self._bars.update(row, description=f"{text}  {cell}", completed=event["done"], total=event["total"] or None)
+            return text
 
         if self.quiet or not sys.stderr.isatty():
-            self.say(f"{name:<12} started")
+            self.say(_line(name, "started", cell))
             yield as_lines
             return
-        from rich.console import Console
-        from rich.progress import BarColumn, Progress, TextColumn
+        with self._lock:
+            self._bars = self._bars or _started_bars()
+            row = self._bars.add_task(cell, total=None, stage=name)
+        try:
+            yield as_bar
+        finally:
+            with self._lock:
+                self._bars.remove_task(row)
+                if not self._bars.tasks:
+                    self._bars.stop()
+                    self._bars = None
 
-        columns = (TextColumn(f"{name:<12}"), BarColumn(24), TextColumn("{task.description}", markup=False))
-        with Progress(*columns, console=Console(stderr=True), transient=True, refresh_per_second=4) as bar:
-            task = bar.add_task("", total=None)
-            yield lambda e: bar.update(
-                task, description=pace.describe(e), completed=e["done"], total=e["total"] or None
-            )
+    def finished(self, stage: StageResult, cell: str) -> None:
+        self.say(_line(stage.name, f"{stage.state} in {duration(stage.seconds)}", cell))
 
-    def finished(self, stage: StageResult) -> None:
-        self.say(f"{stage.name:<12} {stage.state} in {duration(stage.seconds)}")
+
+def _line(name: str, text: str, cell: str) -> str:
+    return f"{name:<12} {text}" + (f"  [{cell}]" if cell else "")
+
+
+def _started_bars() -> Any:
+    from rich.console import Console
+    from rich.progress import BarColumn, Progress, TextColumn
+
+    columns = (TextColumn("{task.fields[stage]:<12}"), BarColumn(24), TextColumn("{task.description}", markup=False))
+    bars = Progress(*columns, console=Console(stderr=True), transient=True, refresh_per_second=4)
+    bars.start()
+    return bars

@@ -28,9 +28,12 @@ def write(store: Store, name: str, status: str, stages: Iterable[Stage]) -> None
     write_json(path, {"name": name, "time": time.time(), "status": status, "stages": by_name})
 
 
-def last_stages(store: Store, name: str) -> Json:
-    """Each stage as the latest run of this name to reach it had it."""
-    return {key: stage for run in read_all(store) if run["name"] == name for key, stage in run["stages"].items()}
+def last_stages(store: Store) -> dict[str, Json]:
+    """By a run's name, each stage as the latest run of that name to reach it had it."""
+    stages: dict[str, Json] = {}
+    for run in read_all(store):
+        stages.setdefault(run["name"], {}).update(run["stages"])
+    return stages
 
 
 @contextlib.contextmanager

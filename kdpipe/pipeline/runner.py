@@ -1,22 +1,19 @@
-"""One run of one spec: plans the graph, builds what is missing, and delivers the outputs."""
+"""One run of one spec: lays out its graph, follows what becomes of its stages, and delivers the outputs."""
 
 import contextlib
 import html
 import json
-import time
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from kdpipe.errors import InputError, KdpipeError, explain
-from kdpipe.files import require_space
+from kdpipe.files import Json, digest_of
 from kdpipe.pipeline import records
-from kdpipe.pipeline.display import Display
+from kdpipe.pipeline.builder import Builder, Order
 from kdpipe.pipeline.graph import complete
 from kdpipe.pipeline.graph.state import Graph
-from kdpipe.pipeline.host import Host
 from kdpipe.pipeline.outputs import Outputs
 from kdpipe.pipeline.stage import Stage
-from kdpipe.pipeline.store import Store
 from kdpipe.results import Result, StageResult
 from kdpipe.specs.model import Spec
 
@@ -26,158 +23,101 @@ class _FarEnoughError(Exception):
 
 
 class Run:
-    """Without a `host` it only looks. With `until` it stops after that stage."""
+    """With `until` it stops after that stage. `begin` is called before anything is written to the store."""
 
     def __init__(
         self,
         spec: Spec,
         name: str,
-        store: Store,
         out: Path,
-        host: Host | None,
-        display: Display,
-        until: str | None = None,
-        force: Sequence[str] = (),
-        forced_already: set[str] | None = None,
+        builder: Builder,
+        begin: Callable[["Run"], None],
+        until: str | None,
+        force: Sequence[str],
     ) -> None:
-        self.store, self.outputs, self.host, self.display = store, Outputs(out), host, display
-        self.until, self.force = until, set(force)
-        self._forced_already = set() if forced_already is None else forced_already  # by a sweep's earlier cells
-        self.result = Result("ok", name)
-        self.graph = Graph(spec, store, self._settle)
-        self._before = records.last_stages(store, name)
-        self._states: dict[Stage, StageResult] = {}
+        self.outputs, self.builder, self.store, self._begin = Outputs(out), builder, builder.store, begin
+        self.until, self.force, self.result = until, set(force), Result("ok", name)
+        devices = builder.resources.devices * builder.resources.nodes
+        self.graph = Graph(spec, self.store, self._settle, builder.memo, devices)
+        self.wanted: list[Stage] = []
+        """Empty if the layout failed, or went far enough already."""
+        self.states: dict[Stage, StageResult] = {}
         self._forced: set[Stage] = set()
-        self._recording = self._present = False
-        self._writing = contextlib.ExitStack()
 
-    def plan(self) -> Result:
+    @contextlib.contextmanager
+    def guarded(self) -> Iterator[None]:
+        """An error ends this run only."""
+        try:
+            yield
+        except _FarEnoughError:
+            pass
+        except (KdpipeError, OSError, MemoryError) as error:
+            self.result.status = "invalid" if isinstance(error, InputError) else "failed"
+            self.result.error, self.wanted = explain(error), []
+
+    def lay_out(self) -> None:
         """Builds only the quick stages that the rest of the graph depends on."""
-        return self._guarded(build=False)
-
-    def build(self) -> Result:
-        self._recording = True
-        return self._guarded(build=True)
-
-    def _guarded(self, build: bool) -> Result:
-        result = self.result
-        with self._writing:
-            try:
-                self._go(build)
-            except _FarEnoughError:
-                pass
-            except (KdpipeError, OSError, MemoryError) as error:
-                result.status, result.error = "invalid" if isinstance(error, InputError) else "failed", explain(error)
-            except KeyboardInterrupt:
-                result.status = "interrupted"
-            result.stages = list(self._states.values())
-            result.recipe, result.images = self.graph.recipe, self.graph.images
-            result.details.setdefault("considered", self.graph.considered)
-            result.notes = [*self.graph.notes, *result.notes]
-            with contextlib.suppress(OSError):  # a read-only store can still serve a cached run
-                self._record(result.status)
-            if self.host and (self.store.root / "stages").is_dir():
-                self.store.digests.save()
-        return result
-
-    def _go(self, build: bool) -> None:
-        if build:
-            self.outputs.check()
-            if self.store.root.exists():
-                with contextlib.suppress(OSError):
-                    self._start_writing()
         stages = complete(self.graph)
         self._note(stages)
-        if absent := ({self.until or "report"} | self.force) - {stage.name for stage in stages}:
+        names = {stage.name for stage in stages}
+        if absent := ({self.until or "report"} | self.force) - names:
             raise InputError(f"This spec has no {absent.pop()} stage. It has {', '.join(s.name for s in stages)}.")
-        if build:
-            last = next(stage for stage in stages if stage.name == (self.until or "report"))
-            self._build([stage for stage in stages if stage is last or stage in last.ancestors or not self.until])
-        if build and last.name == "report":
-            self._deliver({stage.name: self.store.folder(stage.id) for stage in stages}, last)
+        last = self.graph.stages[self.until or "report"]
+        self.wanted = [stage for stage in stages if not self.until or stage is last or stage in last.ancestors]
 
-    def _start_writing(self) -> None:
-        if not self._present:
-            self.store.create()
-            self._writing.enter_context(records.present(self.store))
-            self._present = True
+    def order(self, stages: list[Stage]) -> Order:
+        if any(self.states[stage].state == "pending" for stage in stages):
+            self._begin(self)
+        return Order(self.result.name, stages, self.graph.inputs.files)
 
     def _settle(self, stage: Stage) -> None:
         """The planner needs this stage's facts before it can go on."""
         self._note([stage])
-        if self.host is None and self._states[stage].state == "pending":
-            self.result.notes.append(f"The stages after {stage.name} are known once it has run.")
-            raise _FarEnoughError
-        self._build([stage])
+        if self.states[stage].state == "pending":
+            if not self.builder.hosts:
+                self.result.notes.append(f"The stages after {stage.name} are known once it has run.")
+                raise _FarEnoughError
+            self.builder.build([self.order([stage])], side_by_side=False)
+            self.take_stock([stage])
         if stage.name == self.until:
+            self.graph.facts[stage.name] = self.store.facts(stage.id)
             if stage.name == "budget":
                 self._offer_candidates(stage)
             raise _FarEnoughError
 
     def _note(self, stages: Sequence[Stage]) -> None:
-        for stage in stages:
-            if stage in self._states:
-                continue
-            if stage.name in self.force or self._forced.intersection(stage.needs.values()):
+        for stage in (stage for stage in stages if stage not in self.states):
+            asked = stage.name in self.force or stage.kind in self.force
+            if asked or not self._forced.isdisjoint(stage.needs.values()):
                 self._forced.add(stage)
-            if stage in self._forced and stage.id not in self._forced_already:
-                self._forced_already.add(stage.id)
-                self._states[stage] = StageResult(stage.name, "pending", 0, "forced", stage.seconds)
-            elif self.store.has(stage.id):
-                self._states[stage] = StageResult(stage.name, "cached")
-            else:
-                reason = records.why_pending(stage, self._before.get(stage.name), self.store)
-                self._states[stage] = StageResult(stage.name, "pending", 0, reason, stage.seconds)
+                self.builder.force(stage)
+            if self.builder.has(stage):
+                self.states[stage] = StageResult(stage.name, "cached", id=stage.id)
+                continue
+            before = self.builder.earlier_runs.get(self.result.name, {}).get(stage.name)
+            reason = "forced" if stage.id in self.builder.doomed else records.why_pending(stage, before, self.store)
+            self.states[stage] = StageResult(stage.name, "pending", 0, reason, stage.seconds, stage.id)
 
-    def _build(self, stages: Sequence[Stage]) -> None:
-        pending = [stage for stage in stages if self._states[stage].state == "pending"]
-        if not pending:
-            return
-        self._start_writing()
-        self._record("running")
-        for stage in self._forced:
-            if self._states[stage].state == "pending":
-                with self.store.lock(stage.id):
-                    self.store.discard(stage.id)
-        require_space(self.store.root, sum(s.disk for s in pending if not self.store.partial(s.id).exists()))
-        from kdpipe.pipeline import scheduler
+    def take_stock(self, stages: Sequence[Stage]) -> None:
+        """After a build. A stage that several runs share counts as built by the first, and cached for the others."""
+        failures = self.builder.failures
+        for stage in stages:
+            state = self.states[stage]
+            if outcome := self.builder.outcomes.pop(stage.id, None):
+                state.state, state.seconds = outcome.state, outcome.seconds
+            elif state.state == "pending" and (stage.id in failures or self.builder.has(stage)):
+                state.state = "failed" if stage.id in failures else "cached"
+            if self.builder.curves.folder and self.builder.has(stage):
+                self.builder.curves.write(self.result.name, stage, self.store.facts(stage.id).get("history", []))
+        if failed := next((stage for stage in stages if stage.id in failures), None):
+            self.result.log = log if (log := self.store.log(failed.id)).exists() else None
+            raise failures[failed.id]
 
-        try:
-            scheduler.build(pending, self)
-        finally:
-            for stage in pending:
-                if self._states[stage].state == "pending" and self.is_done(stage):  # another run built it
-                    self._states[stage].state = "cached"
-
-    def _record(self, status: str) -> None:
-        if self._recording and self._states:
-            records.write(self.store, self.result.name, status, self._states)
-
-    def is_done(self, stage: Stage) -> bool:
-        return self.store.has(stage.id)
-
-    def execute(self, stage: Stage) -> None:
-        assert self.host
-        state, started = self._states[stage], time.monotonic()
-        request = {
-            "store": str(self.store.root),
-            "id": stage.id,
-            "ingredients": stage.ingredients,
-            "needs": {role: other.id for role, other in stage.needs.items()},
-            "files": self.graph.inputs.files,
-            "context": stage.context,
-            "alone": stage.alone,
-        }
-        try:
-            with self.display.stage(stage.name) as progress:
-                state.state = self.host.run(request, progress)  # type: ignore[assignment]
-        except KdpipeError:
-            state.state = "failed"
-            self.result.log = log if (log := self.store.log(stage.id)).exists() else None
-            raise
-        finally:
-            state.seconds = round(time.monotonic() - started, 2)
-        self.display.finished(state)
+    def close(self) -> None:
+        result = self.result
+        result.stages, result.recipe, result.images = list(self.states.values()), self.graph.recipe, self.graph.images
+        result.details.setdefault("considered", self.graph.considered)
+        result.notes = [*self.graph.notes, *result.notes]
 
     def _offer_candidates(self, budget: Stage) -> None:
         """Lets the user time an automatic student's candidates on the device."""
@@ -186,21 +126,32 @@ class Run:
             f"To time the candidates on the device, copy {self.outputs.root / 'candidates'} there."
         )
 
-    def _deliver(self, folders: dict[str, Path], report: Stage) -> None:
-        result, facts = self.result, self.store.facts(report.id)
+    def deliver(self, choice: Json) -> None:
+        """`choice` holds the values that a sweep gave this run."""
+        result, stages = self.result, self.graph.stages
+        facts: Json = self.store.facts(stages["report"].id) | {"variant": self._variant(choice)}
         passed = all(gate["passed"] for gate in facts["gates"])
         folder = "bundle" if passed else "rejected"
         result.status = "ok" if passed else "gate_missed"
         result.accuracy, result.latency_ms = facts.pop("accuracy"), facts.pop("latency_ms")
         result.notes, result.details = facts.pop("notes"), facts
         result.model, result.report = self.outputs.root / folder / "student.onnx", self.outputs.root / "report.html"
-        files = _contents(folders["bundle"], f"{folder}/") | _contents(folders["report"], "")
+        files = _contents(self.store.folder(stages["bundle"].id), f"{folder}/")
+        files |= _contents(self.store.folder(stages["report"].id), "")
         # The run's name is in no key, so it goes into the page only now.
         files["report.html"] = files["report.html"].replace(b"<!--name-->", html.escape(result.name).encode())
-        known = {"stages": [vars(state) for state in self._states.values()], "images": self.graph.images}
+        known = {"stages": [vars(state) for state in self.states.values()], "images": self.graph.images}
         known |= {"recipe": self.graph.recipe, "notes": [*self.graph.notes, *result.notes]}
         files["results.json"] = json.dumps(result.to_json() | known, indent=1).encode()
         result.notes += self.outputs.write(files, (folder, "rejected"))
+
+    def _variant(self, choice: Json) -> Json:
+        """For comparing runs: those with the same `settings` differ by their seed alone."""
+        spec, data = self.graph.spec, self.graph.stages.get("data")
+        images = data and {key: data.settings[key] for key in ("images", "labels or splits", "shares")}
+        stated = spec.model_dump(exclude={"name", "seed", "schema_file"}, warnings=False)
+        settings = digest_of([stated, images, sorted(self.graph.inputs.files)])
+        return {"settings": settings[:24], "data": digest_of(images)[:24], "seed": spec.seed, "choice": choice}
 
 
 def _contents(folder: Path, prefix: str) -> dict[str, bytes]:

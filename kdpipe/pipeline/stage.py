@@ -1,11 +1,13 @@
 """A stage: a function, and everything that its result depends on."""
 
+import re
 from dataclasses import dataclass, field
 from functools import cached_property
 
 from kdpipe.files import Json, digest_of
 
 STAGE_NAMES = (
+    "method",
     "hardware",
     "data",
     "unlabeled",
@@ -20,6 +22,7 @@ STAGE_NAMES = (
     "init",
     "distill",
     "baseline",
+    "generated",
     "teacher_test",
     "evaluate",
     "export",
@@ -30,6 +33,11 @@ STAGE_NAMES = (
 )
 # Raise a task's revision when the same settings come to give another result. Every task starts at 1.
 REVISIONS: dict[str, int] = {}
+
+
+def kind_of(name: str) -> str:
+    """A stage's name without the number that it has in an ensemble or a chain."""
+    return re.sub(r"_\d+\Z", "", name)
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,6 +52,8 @@ class Stage:
     context: Json = field(default_factory=dict)
     alone: bool = False
     """It times things, so nothing else in the store may run beside it."""
+    parallel: bool = False
+    """Several devices can share its work."""
     seconds: float = 0.0
     disk: int = 0
     """Estimates."""
@@ -57,9 +67,13 @@ class Stage:
     def key(self) -> str:
         return digest_of(self.ingredients)[:24]
 
-    @property
+    @cached_property
+    def kind(self) -> str:
+        return kind_of(self.name)
+
+    @cached_property
     def id(self) -> str:
-        return f"{self.name}-{self.key}"
+        return f"{self.kind}-{self.key}"
 
     @property
     def needs(self) -> dict[str, "Stage"]:

@@ -21,10 +21,19 @@ from typing import TextIO
 from kdpipe import __version__
 from kdpipe.errors import InputError, explain
 from kdpipe.files import Json, write_json
-from kdpipe.job import Job
+from kdpipe.job import ALONE, Job, Team
 from kdpipe.pipeline.store import Store
 
 _GLIBC = ctypes.CDLL(None) if sys.platform == "linux" and hasattr(ctypes.CDLL(None), "malloc_trim") else None
+
+
+def job_for(request: Json, folder: Path) -> Job:
+    store, settings = Store(Path(request["store"])), request["ingredients"]["settings"]
+    inputs = {role: store.folder(other) for role, other in request["needs"].items()}
+    job = Job(folder / "out", folder / "scratch", settings, inputs, request["files"], request["context"])
+    for each in (job.out, job.scratch):
+        each.mkdir(parents=True, exist_ok=True)
+    return job
 
 
 class Worker:
@@ -64,16 +73,36 @@ class Worker:
             return {"event": "done", "state": state}
 
     def build(self, store: Store, stage: str, request: Json) -> None:
-        started, partial = time.monotonic(), store.partial(stage)
-        inputs = {role: store.folder(other) for role, other in request["needs"].items()}
-        settings = request["ingredients"]["settings"]
-        job = Job(partial / "out", partial / "scratch", settings, inputs, request["files"], request["context"])
-        job.progress, job.stopping = self.progress, self.stopping
-        for folder in (job.out, job.scratch):
-            folder.mkdir(parents=True, exist_ok=True)
+        started = time.monotonic()
+        if "ranks" in request:
+            from kdpipe.pipeline import ranks
+
+            ranks.lead(request, store.partial(stage), self.send, self.stopping)
+        else:
+            self.compute(request, store.partial(stage), ALONE)
+        store.publish(stage, request["ingredients"] | {"seconds": time.monotonic() - started, "kdpipe": __version__})
+
+    def compute(self, request: Json, folder: Path, team: Team) -> None:
+        job = job_for(request, folder)
+        job.team, job.stopping = team, self.stopping
+        if not team.rank:
+            job.progress, job.curves = self.progress, lambda history: self.send({"event": "curves", "history": history})
         module, _, function = request["ingredients"]["task"].partition(":")
         write_json(job.out / "facts.json", getattr(importlib.import_module(f"kdpipe.tasks.{module}"), function)(job))
-        store.publish(stage, request["ingredients"] | {"seconds": time.monotonic() - started, "kdpipe": __version__})
+
+    def report(self, error: BaseException) -> None:
+        message = "The stage's process was told to stop." if isinstance(error, KeyboardInterrupt) else explain(error)
+        try:
+            traceback.print_exc()
+        finally:  # the log may be on the disk that is full
+            self.send({"event": "error", "message": message, "invalid": isinstance(error, InputError)})
+
+
+def keep_freed_memory() -> None:
+    """Handing it back makes every training step fault it in again."""
+    if _GLIBC:
+        _GLIBC.mallopt(-4, 0)  # M_MMAP_MAX
+        _GLIBC.mallopt(-1, 2**31 - 1)  # M_TRIM_THRESHOLD
 
 
 def _listen(requests: TextIO, pending: "queue.SimpleQueue[Json]", stopping: threading.Event) -> None:
@@ -95,9 +124,7 @@ def main() -> None:
         os.dup2(os.open(os.devnull, os.O_RDWR), stream)
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: worker.stopping.set())
-    if _GLIBC:  # keep freed memory: handing it back makes every training step fault it in again
-        _GLIBC.mallopt(-4, 0)  # M_MMAP_MAX
-        _GLIBC.mallopt(-1, 2**31 - 1)  # M_TRIM_THRESHOLD
+    keep_freed_memory()
     pending: queue.SimpleQueue[Json] = queue.SimpleQueue()
     threading.Thread(target=_listen, args=(requests, pending, worker.stopping), daemon=True).start()
     while True:
@@ -105,13 +132,10 @@ def main() -> None:
         try:
             worker.send(worker.serve(request))
         except BaseException as error:
-            message = (
-                "The stage's process was told to stop." if isinstance(error, KeyboardInterrupt) else explain(error)
-            )
-            try:
-                traceback.print_exc()
-            finally:  # the log may be on the disk that is full
-                worker.send({"event": "error", "message": message, "invalid": isinstance(error, InputError)})
+            worker.report(error)
+        if (cuda := sys.modules.get("torch.cuda")) and cuda.is_initialized():  # other workers may need the memory
+            gc.collect()
+            cuda.empty_cache()
         if _GLIBC:
             gc.collect(1)
             _GLIBC.malloc_trim(0)

@@ -3,6 +3,7 @@
 import base64
 import io
 
+import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 from PIL import Image
@@ -23,11 +24,21 @@ def photo(pixels: Array) -> str:
     return _url(content.getvalue(), "jpeg")
 
 
+def strip(pictures: Array) -> str:
+    """Side by side, with a white column after each."""
+    row = np.hstack(list(np.pad(pictures, ((0, 0), (0, 0), (0, 1), (0, 0)), constant_values=255)))
+    content = io.BytesIO()
+    Image.fromarray(row[..., 0] if row.shape[2] == 1 else row).save(content, "PNG")
+    return _url(content.getvalue(), "png")
+
+
 def curves(histories: dict[str, list[Json]]) -> list[str]:
     """Validation accuracy, and training loss."""
     accuracy = {n: [(r["epoch"], 100 * r["val"]["top1"]) for r in h if "val" in r] for n, h in histories.items()}
     loss = {name: [(r["epoch"], sum(r["losses"].values())) for r in history] for name, history in histories.items()}
-    return [_chart("Validation accuracy, %", accuracy, "linear"), _chart("Training loss", loss, "log")]
+    scale = "log" if all(value > 0 for points in loss.values() for _, value in points) else "linear"
+    charts = [_chart("Validation accuracy, %", accuracy, "linear")] if any(accuracy.values()) else []
+    return [*charts, _chart("Training loss", loss, scale)]
 
 
 def _chart(title: str, lines: dict[str, list[tuple[int, float]]], scale: str) -> str:

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 from scipy.optimize import minimize_scalar
-from scipy.special import log_softmax, softmax
+from scipy.special import log_softmax, logsumexp, softmax
 
 from kdpipe.files import Json
 from kdpipe.job import Array
@@ -36,6 +36,12 @@ def scores(logits: Array, labels: Array) -> Json:
         "top5": float((top5 == labels[:, None]).any(1).mean()),
         "recall": [None if math.isnan(value) else value for value in recalls(logits, labels).tolist()],
     }
+
+
+def ensemble(members: list[Array]) -> Array:
+    """Logits whose softmax is the mean of the members' probabilities."""
+    mean: Array = logsumexp([log_softmax(logits, axis=1) for logits in members], axis=0) - math.log(len(members))
+    return mean
 
 
 def agreement(logits: Array, other: Array) -> float:

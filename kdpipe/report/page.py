@@ -1,11 +1,9 @@
 """Fills in the HTML report and the model card."""
 
-import re
 from collections import Counter
 from importlib import metadata
 from pathlib import Path
 
-import jinja2
 import numpy as np
 
 from kdpipe import __version__
@@ -13,28 +11,18 @@ from kdpipe.data.images import Images
 from kdpipe.files import Json, read_json
 from kdpipe.job import Array
 from kdpipe.report import figures
+from kdpipe.report.templating import templates
 
 _MOST_MISTAKES = 18
 _MOST_CLASSES = 20
-
-_templates = jinja2.Environment(
-    loader=jinja2.PackageLoader("kdpipe.report"),
-    autoescape=jinja2.select_autoescape(["html"]),
-    undefined=jinja2.StrictUndefined,
-    trim_blocks=True,
-    lstrip_blocks=True,
-)
-_templates.filters["percent"] = lambda share: "" if share is None else f"{share:.1%}"
-_templates.filters["markdown"] = lambda text: re.sub(r"([\\`*_\[\]<>|&!#~])", r"\\\1", str(text))
+_IN_A_STRIP = 16
 
 
 def model_card(facts: Json) -> str:
     versions = {"kdpipe": __version__} | {name: metadata.version(name) for name in ("torch", "onnx")}
     import onnxruntime
 
-    return _templates.get_template("card.md").render(
-        facts, versions=versions | {"onnxruntime": onnxruntime.__version__}
-    )
+    return templates.get_template("card.md").render(facts, versions=versions | {"onnxruntime": onnxruntime.__version__})
 
 
 def render(
@@ -63,7 +51,7 @@ def render(
     confused = [number for pair, _ in pairs.most_common() if pair[0] != pair[1] for number in pair]
     shown = sorted(list(dict.fromkeys([*confused, *range(len(facts["classes"]))]))[:_MOST_CLASSES])
     seconds = {name: read_json(folder / "manifest.json")["seconds"] for name, folder in folders.items()}
-    return _templates.get_template("report.html").render(
+    return templates.get_template("report.html").render(
         facts,
         mistakes=mistakes,
         wrong=len(wrong),
@@ -71,7 +59,17 @@ def render(
         curves=figures.curves({name: about["history"] for name, about in stages.items() if "history" in about}),
         stages={name: seconds.get(name) for name in graph},
         edges=_edges(graph),
+        **(_generated(folders["generated"], facts["classes"]) if "generated" in folders else {"generated": None}),
     )
+
+
+def _generated(folder: Path, classes: list[str]) -> Json:
+    made, strips = Images(folder, "train"), {}
+    for number, name in enumerate(classes[:_MOST_CLASSES]):
+        rows = np.flatnonzero(made.labels == number)[:_IN_A_STRIP]
+        strips[name] = figures.strip(made.pixels(rows)) if len(rows) else None
+    with np.load(folder / "filters.npz") as filters:
+        return {"generated": strips, "filters": {role: figures.strip(filters[role][:_IN_A_STRIP]) for role in filters}}
 
 
 def _edges(graph: dict[str, list[str]]) -> list[tuple[int, int]]:

@@ -51,21 +51,26 @@ def gates(file: Json, limits: Json, classes: list[str]) -> list[Json]:
     return results
 
 
-def remarks(scores: Json, gain: Json | None, delivered: Json, latency: Json) -> list[str]:
+def remarks(scores: Json, gain: Json | None, delivered: Json, latency: Json, distilled: bool) -> list[str]:
     said = [
         f"Missed {gate['name']}: {'not measured' if gate['value'] is None else format(gate['value'], '.4g')}, "
         f"and the limit is {gate['limit']:g}."
         for gate in delivered["gates"]
         if not gate["passed"]
     ]
-    if gain and "teacher" in scores:
+    if not delivered["accuracy_known"]:
+        said.append(
+            f"Accuracy is unknown without test images. The file agrees with the teacher on "
+            f"{scores['onnx']['top1']:.1%} of freshly generated ones."
+        )
+    if gain and distilled:
         points = {key: f"{100 * value:+.1f}" for key, value in gain.items()}
         size = "{value} points over the baseline (95% interval {low} to {high})".format(**points)
         if gain["value"] <= 0:
             said.append(f"Distilling did not help: {size}.")
         else:
             said.append(f"Distilling gave {size}{'' if gain['low'] > 0 else ', which could be chance'}.")
-        if scores["teacher"]["top1"] <= scores["baseline"]["top1"]:
+        if "teacher" in scores and scores["teacher"]["top1"] <= scores["baseline"]["top1"]:
             said.append(
                 "The teacher is no better than the baseline, so it has little to teach. Try a stronger teacher."
             )

@@ -1,4 +1,4 @@
-"""The names that a spec can use for models and methods, known without importing torch."""
+"""The names that a spec can use for models, known without importing torch."""
 
 import re
 from collections.abc import Sequence
@@ -8,25 +8,47 @@ from typing import Literal
 from kdpipe.errors import did_you_mean
 
 ModelKind = Literal["builtin", "timm", "torchvision", "source", "onnx"]
-BUILTIN_MODELS = ("lenet5", "lenet5_half", "mlp_1200", "mlp_800")
-CIFAR_RESNET = re.compile(r"cifar_resnet(\d{1,4})(x4)?")
+USER_CODE = re.compile(r".+\.py:\w+")
+_USUAL = ("lenet5", "lenet5_half", "mlp_1200", "mlp_800", "cifar_resnet8", "cifar_resnet20", "projection_net")
+_BUILTIN = re.compile(
+    r"cifar_resnet(?P<layers>\d{1,4})(x(?P<wider>[2-8]))?(_k(?P<kernel>[3579]))?"
+    r"|lenet5(?P<half>_half)?(x(?P<times>[2-8]))?(_d(?P<hidden>[1-9]))?(_k(?P<window>[579]))?"
+    r"|mlp_(?P<units>[1-9]\d{0,3})(_d(?P<deep>[2-9]))?"
+    r"|projection_net(_(?P<bits>[1-9]\d{0,3})(x(?P<width>\d{1,4}))?)?"
+)
 
 
 @dataclass(frozen=True)
-class MethodInfo:
-    target: str
-    """The class, as `module:name` under kdpipe.methods."""
-    needs_teacher: bool = True
+class Builtin:
+    """What a built-in model's name says."""
+
+    family: Literal["resnet", "lenet", "mlp", "projection"]
+    widths: tuple[int, ...]
+    depth: int = 1
+    """A ResNet's blocks in each group; otherwise the hidden linear layers."""
+    kernel: int = 1
 
 
-METHODS = {
-    "labels": MethodInfo("labels:Labels", needs_teacher=False),
-    "kd": MethodInfo("kd:SoftTargets"),
-}
-INIT_METHODS = {
-    "hint": MethodInfo("hint:Hints"),
-    "fsp": MethodInfo("fsp:FlowOfSolution"),
-}
+def builtin(name: str) -> Builtin | None:
+    if not (match := _BUILTIN.fullmatch(name)):
+        return None
+    said = {key: int(value) for key, value in match.groupdict().items() if value and value.isdigit()}
+    if "layers" in said:
+        if said["layers"] < 8 or said["layers"] % 6 != 2:
+            raise ValueError("A CIFAR ResNet's depth is 6n+2: 8, 14, 20, 26, 32, ...")
+        wider = said.get("wider", 1)
+        widths = (max(16, 8 * wider), 16 * wider, 32 * wider, 64 * wider)
+        return Builtin("resnet", widths, said["layers"] // 6, said.get("kernel", 3))
+    if name.startswith("lenet"):
+        scaled = (width * said.get("times", 1) // (2 if match["half"] else 1) for width in (6, 16, 120, 84))
+        return Builtin("lenet", tuple(scaled), said.get("hidden", 1), said.get("window", 5))
+    if "units" in said:
+        return Builtin("mlp", (said["units"],), said.get("deep", 2))
+    return Builtin("projection", (said.get("bits", 840), said.get("width", 256)))
+
+
+def family(name: str) -> str | None:
+    return found.family if (found := builtin(name)) else None
 
 
 def model_kind(name: str) -> ModelKind:
@@ -36,17 +58,13 @@ def model_kind(name: str) -> ModelKind:
         return "torchvision"
     if name.lower().endswith(".onnx"):
         return "onnx"
-    if re.fullmatch(r".+\.py:\w+", name):
+    if USER_CODE.fullmatch(name):
         return "source"
-    if resnet := CIFAR_RESNET.fullmatch(name):
-        if int(resnet[1]) < 8 or int(resnet[1]) % 6 != 2:
-            raise ValueError("A CIFAR ResNet's depth is 6n+2: 8, 14, 20, 26, 32, ...")
-        return "builtin"
-    if name in BUILTIN_MODELS:
+    if builtin(name):
         return "builtin"
     raise ValueError(
-        f'Unknown model "{name}".{did_you_mean(name, (*BUILTIN_MODELS, "cifar_resnet8", "cifar_resnet20"))} '
-        f"Use {', '.join(BUILTIN_MODELS)}, cifar_resnetN, timm:NAME, torchvision:NAME or FILE.py:FUNCTION."
+        f'Unknown model "{name}".{did_you_mean(name, _USUAL)} '
+        f"Use a built-in name such as {', '.join(_USUAL)}, or timm:NAME, torchvision:NAME or FILE.py:FUNCTION."
     )
 
 

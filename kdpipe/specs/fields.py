@@ -15,7 +15,7 @@ from pydantic import (
 
 from kdpipe import limits
 from kdpipe.errors import did_you_mean
-from kdpipe.specs.catalog import model_kind
+from kdpipe.specs.catalog import USER_CODE, model_kind
 
 
 def locate(text: str, base: Path) -> Path:
@@ -43,10 +43,18 @@ def _existing_file(text: str, info: ValidationInfo) -> str:
 
 def model_name(name: str, info: ValidationInfo) -> str:
     kind = model_kind(name)
-    if kind == "source":
-        file, _, factory = name.rpartition(":")
-        return f"{_existing_file(file, info)}:{factory}"
-    return _existing_file(name, info) if kind == "onnx" else name
+    return _user_code(name, info) if kind == "source" else _existing_file(name, info) if kind == "onnx" else name
+
+
+def trainable_model(name: str, info: ValidationInfo) -> str:
+    if model_kind(name) == "onnx":
+        raise ValueError("An ONNX file can be a teacher, but cannot be trained.")
+    return model_name(name, info)
+
+
+def _user_code(name: str, info: ValidationInfo) -> str:
+    file, _, attribute = name.rpartition(":")
+    return f"{_existing_file(file, info)}:{attribute}"
 
 
 def run_name(name: str) -> str:
@@ -78,6 +86,8 @@ Count = Annotated[int, Field(ge=1, le=100_000)]
 Seed = Annotated[int, Field(ge=0, lt=2**32)]
 Share = Annotated[float, Field(ge=0, le=1)]
 Positive = Annotated[float, Field(gt=0)]
+Weight = Annotated[float, Field(ge=0)]
+TrainableModel = Annotated[str, AfterValidator(trainable_model)]
 Size = Annotated[
     list[Annotated[int, Field(ge=8, le=limits.IMAGE_SIDE)]],
     Field(min_length=2, max_length=2),
@@ -88,8 +98,12 @@ per_channel = BeforeValidator(_listed(1), json_schema_input_type=float | list[fl
 Column = Annotated[str | Count, either("Give a column's name, or its number counting from 1.")]
 
 
-def one_of(known: dict[str, Any]) -> Any:
-    def validate(name: str) -> str:
+def one_of(known: dict[str, Any], own: bool = False) -> Any:
+    """With `own`, a user's FILE.py:CLASS too."""
+
+    def validate(name: str, info: ValidationInfo) -> str:
+        if own and USER_CODE.fullmatch(name):
+            return _user_code(name, info)
         if name not in known:
             raise ValueError(f'Unknown method "{name}".{did_you_mean(name, known)} Choose from {", ".join(known)}.')
         return name

@@ -7,9 +7,9 @@ import math
 import re
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any, TypeVar, get_args
 
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
@@ -17,8 +17,9 @@ from pydantic_core import ErrorDetails
 from kdpipe import limits
 from kdpipe.errors import InputError, bullets, did_you_mean
 from kdpipe.files import Json, digest_of
-from kdpipe.specs.model import Block, Spec
+from kdpipe.specs.model import Block, Spec, Sweepable
 
+BlockT = TypeVar("BlockT", bound=Block)
 SpecSource = str | Path | Mapping[str, Any]
 
 
@@ -29,6 +30,8 @@ class Project:
     base: Path
     name: str
     cells: dict[str, Spec]
+    choices: dict[str, Json] = field(default_factory=dict)
+    """The values that the sweep gave each cell."""
 
 
 def load(source: SpecSource, overrides: Mapping[str, Any] | None = None) -> Project:
@@ -42,13 +45,20 @@ def load(source: SpecSource, overrides: Mapping[str, Any] | None = None) -> Proj
     if not isinstance(raw, dict):
         raise InputError('A spec is one JSON object, such as {"data": {"path": "photos"}}.')
     raw = _with(raw, json.loads(json.dumps(dict(overrides or {}), default=str)))
-    spec = _validate(raw, base)
-    if not spec.sweep:
-        return Project(base, spec.name, {"": spec})
+    if not raw.get("sweep"):
+        only = _validate(Spec, raw, base)
+        return Project(base, only.name, {"": only})
+    # The rest need only be whole once a cell's values are in.
+    spec = _validate(Sweepable, {key: raw[key] for key in Sweepable.model_fields if key in raw}, base)
+    assert spec.sweep
     limits.refuse_over(math.prod(map(len, spec.sweep.values())), limits.SWEEP_CELLS, "sweep cells")
     keys = sorted(spec.sweep)
     choices = [dict(zip(keys, values, strict=True)) for values in itertools.product(*map(spec.sweep.get, keys))]  # type: ignore[arg-type]
-    return Project(base, spec.name, {_cell_name(choice): _validate(_with(raw, choice), base) for choice in choices})
+    raw = {key: value for key, value in raw.items() if key != "sweep"}
+    named = {_cell_name(choice): choice for choice in choices}
+    return Project(
+        base, spec.name, {name: _validate(Spec, _with(raw, choice), base) for name, choice in named.items()}, named
+    )
 
 
 def _cell_name(choice: Json) -> str:
@@ -121,25 +131,33 @@ def _with(raw: Json, values: Mapping[str, Any]) -> Json:
     changed = copy.deepcopy(raw)
     for dotted, value in values.items():
         limits.refuse_over(dotted.count("."), limits.SPEC_DEPTH, "levels in a dotted path")
-        *parents, last = dotted.split(".")
-        block = changed
-        for parent in parents:
-            if not isinstance(block.get(parent), dict):
-                block[parent] = {}
-            block = block[parent]
-        block[last] = value
+        _put(changed, dotted.split("."), copy.deepcopy(value), dotted)
     return changed
 
 
-def _validate(raw: Json, base: Path) -> Spec:
+def _put(block: Any, path: list[str], value: Any, dotted: str) -> None:
+    key: Any = path[0]
+    if isinstance(block, list):
+        if key not in map(str, range(len(block))):
+            raise InputError(f'{dotted}: "{key}" stands in a list. Give a position from 0 to {len(block) - 1} first.')
+        key = int(key)
+    if len(path) == 1:
+        block[key] = value
+        return
+    if not isinstance(block[key] if isinstance(block, list) else block.get(key), dict | list):
+        block[key] = {}
+    _put(block[key], path[1:], value, dotted)
+
+
+def _validate(kind: type[BlockT], raw: Json, base: Path) -> BlockT:
     try:
-        return Spec.model_validate(raw, context={"base": base})
+        return kind.model_validate(raw, context={"base": base})
     except ValidationError as error:
         raise InputError(bullets("The spec has errors:", map(_describe, error.errors()))) from None
 
 
 def _describe(error: ErrorDetails) -> str:
-    location = [str(part) for part in error["loc"]]
+    location = [str(part) for part in error["loc"] if part != "[key]"]
     message = error["msg"].removeprefix("Value error, ")
     if error["type"] == "extra_forbidden":
         known = _keys_at(location[:-1])
@@ -158,7 +176,9 @@ def _describe(error: ErrorDetails) -> str:
 def _keys_at(location: list[str]) -> list[str]:
     block: type[Block] = Spec
     for part in location:
-        annotation = block.model_fields[part].annotation
-        options = (annotation, *get_args(annotation))
-        block = next(option for option in options if isinstance(option, type) and issubclass(option, Block))
+        if part in block.model_fields:  # or else a position in a list, or an added method's name
+            options = [block.model_fields[part].annotation]
+            for option in options:
+                options += get_args(option)
+            block = next(option for option in options if isinstance(option, type) and issubclass(option, Block))
     return [name for name, field in block.model_fields.items() if not field.alias]

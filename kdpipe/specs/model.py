@@ -1,6 +1,7 @@
 """The spec, as typed and frozen models. A setting left at None is chosen by the recipe."""
 
-from typing import Annotated, Any, Literal, Self
+from functools import cache
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 from pydantic import (
     AfterValidator,
@@ -8,11 +9,15 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     Field,
+    TypeAdapter,
+    ValidationInfo,
+    create_model,
     field_validator,
     model_validator,
 )
 
-from kdpipe.specs.catalog import INIT_METHODS, METHODS, model_kind
+from kdpipe import limits
+from kdpipe.specs.catalog import model_kind
 from kdpipe.specs.fields import (
     Column,
     Count,
@@ -28,7 +33,9 @@ from kdpipe.specs.fields import (
     one_of,
     per_channel,
     run_name,
+    trainable_model,
 )
+from kdpipe.specs.methods import INIT_METHODS, METHODS, SETTINGS
 
 
 class Block(BaseModel):
@@ -70,7 +77,7 @@ class Columns(Block):
 class Data(Block):
     """The labelled images."""
 
-    path: ExistingPath
+    path: ExistingPath | None = None
     """Class folders, a label list, Parquet files, IDX files, CIFAR batches or an .npz file."""
     val: ExistingPath | None = None
     """Validation images that lie elsewhere."""
@@ -140,6 +147,10 @@ class Teacher(Training):
     """Stop if the teacher scores near chance on validation images."""
 
     @property
+    def is_onnx(self) -> bool:
+        return bool(self.model and model_kind(self.model) == "onnx")
+
+    @property
     def origin(self) -> Literal["weights", "pretrained", "trained"]:
         kind = model_kind(self.model) if self.model else "timm"
         if self.weights or kind == "onnx":
@@ -186,7 +197,8 @@ class Student(Block):
     """The small model that is delivered."""
 
     model: (
-        Annotated[str, AfterValidator(lambda name, info: name if name == "auto" else model_name(name, info))] | None
+        Annotated[str, AfterValidator(lambda name, info: name if name == "auto" else trainable_model(name, info))]
+        | None
     ) = None
     """A built-in name, timm:NAME, torchvision:NAME, FILE.py:FUNCTION, or auto to fit the gates."""
     pretrained: bool | None = None
@@ -195,37 +207,65 @@ class Student(Block):
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         kind = model_kind(self.model) if self.model not in (None, "auto") and self.model else "timm"
-        if kind == "onnx":
-            raise ValueError("An ONNX file can be a teacher, but not a student.")
         if self.pretrained and kind not in ("timm", "torchvision"):
             raise ValueError("Only timm: and torchvision: models can be pretrained.")
         return self
 
 
-class Init(Training):
-    """Stage one: the student learns the teacher's inner features before distilling."""
-
-    method: Annotated[str, one_of(INIT_METHODS), Field(examples=list(INIT_METHODS))] = "hint"
-    """hint (FitNets) or fsp."""
+class Paired(Training):
     teacher_layers: Layers | None = None
-    """Module paths in the teacher, shallow to deep. FSP makes a matrix of each neighbouring pair."""
+    """Module paths in the teacher, shallow to deep, for a method that compares feature maps."""
     student_layers: Layers | None = None
     """As many module paths in the student."""
 
 
-class Distill(Training):
+class Init(Paired):
+    """Stage one: the student learns the teacher's inner features, or is grown from it."""
+
+    method: Annotated[str, one_of(INIT_METHODS), Field(examples=list(INIT_METHODS))] = "hint"
+    """hint (FitNets), fsp, net2net or morphism."""
+
+    @property
+    def grows(self) -> bool:
+        return INIT_METHODS[self.method].needs == "network"
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.grows and (unused := sorted(self.model_fields_set - {"method"})):
+            raise ValueError(f"{', '.join(unused)}: {self.method} trains nothing. Its size is student.model's.")
+        return self
+
+
+class _OwnSettings(Block):
+    settings: dict[str, Any] = {}
+    """For a method of your own."""
+
+
+def _setting_fields() -> dict[str, Any]:
+    users = {name: ", ".join(key for key, info in METHODS.items() if name in info.settings) for name in SETTINGS}
+    return {
+        name: (setting.kind | None, Field(None, description=f"{setting.description} For {users[name]}."))
+        for name, setting in SETTINGS.items()
+    }
+
+
+if TYPE_CHECKING:
+    MethodSettings = _OwnSettings
+else:
+    MethodSettings = create_model("MethodSettings", __base__=_OwnSettings, **_setting_fields())
+MethodName = Annotated[str, one_of(METHODS, own=True)]
+_weight_alone = BeforeValidator(
+    lambda value: value if isinstance(value, dict) else {"weight": value}, json_schema_input_type=float | MethodSettings
+)
+
+
+class Distill(MethodSettings, Paired):
     """How the student is trained."""
 
-    method: Annotated[str, one_of(METHODS), Field(examples=list(METHODS))] = "kd"
-    """kd learns from soft targets; labels uses no teacher."""
-    temperature: Positive | None = None
-    """Softens both networks' outputs."""
-    alpha: Share | None = None
-    """The weight of the soft targets; the labels get the rest."""
-    features: Annotated[float, Field(ge=0)] | None = None
-    """The weight of matching the features that the teacher's head reads. On for pretrained teachers."""
-    labels_overrule: bool | None = None
-    """Learn from the label alone wherever the teacher contradicts it. On for pretrained teachers."""
+    method: Annotated[MethodName, Field(examples=list(METHODS))] = "kd"
+    """A name from `kdpipe methods`, or FILE.py:CLASS."""
+    add: dict[MethodName, Annotated[MethodSettings, _weight_alone]] = {}
+    """Further methods whose losses are added, each with its weight or its settings."""
     views: (
         Annotated[
             Annotated[int, Field(ge=1, le=256)] | Literal["live"], either('Give a number from 1 to 256, or "live".')
@@ -233,6 +273,19 @@ class Distill(Training):
         | None
     ) = None
     """How many views of each image the teacher's outputs are stored for; live runs it at every step."""
+    view_average: Share = 0.0
+    """How far each stored view's logits are drawn towards the mean of the image's views."""
+    weight_average: Annotated[float, Field(ge=0, lt=1)] = 0.0
+    """Deliver the mean of the weights over this last share of the steps."""
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        for name in self.add:
+            if name == self.method:
+                raise ValueError(f"add: {name} is the main method already.")
+            if name in METHODS and METHODS[name].why_not_added:
+                raise ValueError(f"add: {name} can only be the main method, since {METHODS[name].why_not_added}.")
+        return self
 
 
 class Export(Block):
@@ -275,19 +328,25 @@ class Gates(Block):
     """The file's size, in millions of bytes."""
 
 
-class Spec(Block):
+class Sweepable(Block):
+    name: Annotated[str, AfterValidator(run_name)] = "run"
+    """Names the output folder. Defaults to the spec file's stem."""
+    sweep: dict[str, Annotated[list[Any], Field(min_length=1)]] | None = None
+    """Lists of values by dotted path. Every combination is run."""
+
+
+class Spec(Sweepable):
     """A kdpipe run. Paths are relative to the spec file."""
 
     schema_file: str | None = Field(None, alias="$schema")
     """For editors; kdpipe ignores it."""
-    name: Annotated[str, AfterValidator(run_name)] = "run"
-    """Names the output folder. Defaults to the spec file's stem."""
     seed: Seed = 0
     """Seeds the student and the baseline. Splits and the teacher do not move with it."""
     effort: Literal["fast", "default", "best"] = "default"
     """How much time the defaults spend."""
-    data: Data
-    teacher: Teacher = Teacher()
+    data: Data = Data()
+    teacher: Teacher | list[Teacher] = Teacher()
+    """A list is an ensemble."""
     finetune: Finetune | Literal[False] | None = None
     """Runs by default when the teacher's classes are not the data's; false forbids it."""
     student: Student = Student()
@@ -298,22 +357,51 @@ class Spec(Block):
     """Also train the same student on labels alone."""
     export: Export = Export()
     gates: Gates = Gates()
-    sweep: dict[str, Annotated[list[Any], Field(min_length=1)]] | None = None
-    """Lists of values by dotted path. Every combination is run."""
 
     @field_validator("finetune", mode="plain", json_schema_input_type=Finetune | bool | None)
     @classmethod
     def _finetune(cls, value: Any) -> Finetune | Literal[False]:
         return False if value is False or value is None else Finetune.model_validate({} if value is True else value)
 
+    @field_validator("teacher", mode="plain", json_schema_input_type=Teacher | list[Teacher])
+    @classmethod
+    def _teacher(cls, value: Any, info: ValidationInfo) -> Teacher | list[Teacher]:
+        if isinstance(value, list):
+            return _ensemble().validate_python(value, context=info.context)
+        return Teacher.model_validate(value, context=info.context)
+
     @property
-    def needs_teacher(self) -> bool:
-        return METHODS[self.distill.method].needs_teacher or self.init is not None
+    def teachers(self) -> list[Teacher]:
+        return self.teacher if isinstance(self.teacher, list) else [self.teacher]
+
+    @property
+    def method(self) -> str:
+        if "method" in self.distill.model_fields_set:
+            return self.distill.method
+        if not self.data.path and self.teachers[0].weights:
+            return "data_free"
+        # A grown student goes on with the labels, as in the papers: it knows all that its teacher does.
+        return "labels" if self.init and self.init.grows else self.distill.method
+
+    @property
+    def is_data_free(self) -> bool:
+        return self.method in METHODS and METHODS[self.method].needs == "no data"
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         if self.student.model == "auto" and not (self.gates.max_latency_ms or self.gates.max_size_mb):
             raise ValueError('student.model "auto" needs gates.max_latency_ms or gates.max_size_mb.')
-        if self.teacher.model and model_kind(self.teacher.model) == "onnx" and (self.init or self.finetune):
+        if any(each.is_onnx for each in self.teachers) and (self.init or self.finetune):
             raise ValueError("An ONNX teacher gives outputs only, so init and finetune cannot use it.")
+        if any(each in self.teachers[:number] for number, each in enumerate(self.teachers)):
+            raise ValueError("Two of the teachers are the same. Give each its own model or seed.")
+        if not self.data.path and not self.is_data_free:
+            raise ValueError("data.path: This key is required, except for data_free and dafl with teacher.weights.")
+        if self.distill.add and self.is_data_free:
+            raise ValueError(f"distill.add: {self.method} takes no other losses, since it has no images or labels.")
         return self
+
+
+@cache
+def _ensemble() -> TypeAdapter[list[Teacher]]:
+    return TypeAdapter(Annotated[list[Teacher], Field(min_length=1, max_length=limits.TEACHERS)])

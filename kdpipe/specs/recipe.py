@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from kdpipe.files import Json
 from kdpipe.specs.catalog import model_kind
-from kdpipe.specs.model import Spec, Training
+from kdpipe.specs.model import Spec, Teacher, Training
 
 TINY_SIDE = 64
 """Images up to this size are shifted rather than cropped, and are enlarged for pretrained networks."""
@@ -34,6 +34,7 @@ EFFORTS = {
     "best": Effort(_VIT, _MOBILENET_V4, 224, 4e14, 4e13, 12, 60),
 }
 _LARGE_FLOPS = 1e9
+_GENERATOR_FLOPS, _DATA_FREE_SHARE = 1e7, 20
 _SPEEDS = {"cuda": 8.0, "mps": 3.0, "cpu bfloat16": 1.0, "cpu": 0.4}
 
 # Architectures for an automatic student, with their published ImageNet top-1, and about what each size costs of it.
@@ -74,19 +75,19 @@ class Recipe:
             return [self.effort.side - (32 if self.speed < 1 else 0)] * 2
         if tiny:
             return list(native)
-        return [32 if model.startswith(("lenet", "mlp")) else 64] * 2
+        return [32 if model.startswith(("lenet", "mlp", "projection")) else 64] * 2
 
     def student_size(self, model: str) -> list[int]:
         return self.spec.data.image_size or self._usual_size(model, self.data)
 
-    def teacher_size(self, model: str, data: Json) -> list[int]:
+    def teacher_size(self, asked: Teacher, model: str, data: Json) -> list[int]:
         """`data` is what the teacher learns from."""
-        published = is_published(model) and self.spec.teacher.origin != "trained"
-        if self.spec.teacher.origin == "weights" and model.startswith(("cifar_resnet", "lenet")):
-            return [32, 32] if self.spec.teacher.data or max(data["sizes"]["median"]) > 32 else data["sizes"]["median"]
+        published = is_published(model) and asked.origin != "trained"
+        if asked.origin == "weights" and model.startswith(("cifar_resnet", "lenet")):
+            return [32, 32] if asked.data or max(data["sizes"]["median"]) > 32 else data["sizes"]["median"]
         if self.spec.data.image_size and not published and model_kind(model) != "onnx":
             return self.spec.data.image_size
-        if self.spec.teacher.origin == "weights" and model_kind(model) == "source":
+        if asked.origin == "weights" and model_kind(model) == "source":
             return list(data["shape"][:2])
         return self._usual_size(model, data)
 
@@ -102,9 +103,11 @@ class Recipe:
             {"model": model, "size": small} for model in _LAST_RESORTS
         ]
 
-    def schedule(self, asked: Training, flops: int, images: int, pretrained: bool, seed: int, share: float = 1) -> Json:
+    def schedule(
+        self, asked: Training, about: Json, images: int, pretrained: bool, seed: int, share: float = 1
+    ) -> Json:
         """`share` scales the default length."""
-        effort = self.effort
+        effort, flops = self.effort, about["flops"]
         batch_size = asked.batch_size or (32 if pretrained else 128 if images >= 10_000 else 64)
         if not asked.batch_size:
             batch_size = max(2, min(batch_size, images // 4) // (2 if flops > 4e9 else 1))
@@ -116,7 +119,8 @@ class Recipe:
         optimizer = asked.optimizer or "muon"
         # From nothing, a short run must take long strides.
         stride = min(0.025, max(0.008, round(0.8 / (epochs * images / batch_size) ** 0.5, 3)))
-        rates = {"muon": (5e-4, stride if images >= 10_000 else 0.008), "adamw": (5e-4, 4e-3), "sgd": (0.01, 0.1)}[optimizer]
+        stride = 0.002 if not about["convolutional"] else stride if images >= 10_000 else 0.008
+        rates = {"muon": (5e-4, stride), "adamw": (5e-4, min(stride, 4e-3)), "sgd": (0.01, 0.1)}[optimizer]
         decay = 5e-4 if optimizer == "sgd" else 0.01 if pretrained else 0.05
         return {
             "epochs": epochs,
@@ -127,9 +131,9 @@ class Recipe:
             "seed": seed,
         }
 
-    def finetune_schedule(self, flops: int, images: int) -> Json:
-        asked = self.spec.finetune or Training()
-        schedule = self.schedule(asked, flops, images, True, self.spec.teacher.seed, share=0.5)
+    def finetune_schedule(self, teacher: Teacher, about: Json, images: int) -> Json:
+        asked, flops = self.spec.finetune or Training(), about["flops"]
+        schedule = self.schedule(asked, about, images, True, teacher.seed, share=0.5)
         # A large general model is easily spoilt; a small one has far to go.
         return schedule | {"lr": asked.lr or schedule["lr"] * (0.2 if flops > _LARGE_FLOPS else 4)}
 
@@ -141,20 +145,33 @@ class Recipe:
         most = self.effort.most_views * (2 if affordable >= 4 * self.effort.most_views else 1)
         return int(min(max(2, affordable), most if varied else distinct))
 
-    def finetune_layers(self, teacher: Json) -> str:
+    def finetune_layers(self, teacher: Teacher, about: Json) -> str:
         asked = self.spec.finetune
         if asked and asked.layers:
             return asked.layers
         trains = asked and any(getattr(asked, name) is not None for name in Training.model_fields)
         # Features learnt on a large, general set carry over as they are; those of a small network do not.
-        general = self.spec.teacher.origin == "pretrained" or teacher["flops"] > _LARGE_FLOPS
-        return "head" if general and teacher["has_head"] and not trains else "all"
+        general = teacher.origin == "pretrained" or about["flops"] > _LARGE_FLOPS
+        return "head" if general and about["has_head"] and not trains else "all"
 
-    def distill_options(self) -> Json:
-        distill, transferred = self.spec.distill, self.spec.teacher.origin == "pretrained"
-        return {
-            "temperature": distill.temperature or 4.0,
-            "alpha": 0.9 if distill.alpha is None else distill.alpha,
-            "features": (20.0 if transferred else 0.0) if distill.features is None else distill.features,
-            "labels_overrule": transferred if distill.labels_overrule is None else distill.labels_overrule,
-        }
+    def data_free_schedule(self, teacher: Json, student: Json, options: Json, rounds: int, pretrained: bool) -> Json:
+        """An epoch is `rounds` steps of the generator."""
+        asked = self.spec.distill
+        batch_size = asked.batch_size or (128 if max(teacher["blueprint"]["size"]) <= TINY_SIDE else 32)
+        flops = teacher["flops"] + (1 + options.get("replays", 0)) * student["flops"] + _GENERATOR_FLOPS
+        affordable = _DATA_FREE_SHARE * self.effort.student_flops * self.speed / (flops * rounds * batch_size)
+        epochs = asked.epochs or round(min(self.effort.most_epochs, max(2, affordable)))
+        settled = asked.model_copy(update={"epochs": epochs, "batch_size": batch_size})
+        return self.schedule(settled, student, rounds * batch_size, pretrained, self.spec.seed)
+
+
+def method_defaults(spec: Spec, given: Json) -> Json:
+    """Where a setting's default follows from the teacher, or from another setting."""
+    defaults: Json = {}
+    if all(teacher.origin == "pretrained" for teacher in spec.teachers):
+        defaults |= {"features": 20.0, "labels_overrule": True}
+    if given.get("standardise") or given.get("anneal"):
+        defaults["temperature"] = 2.0 if given.get("standardise") else 3.0
+    if layers := spec.distill.teacher_layers or spec.distill.student_layers:
+        defaults["pairs"] = len(layers)
+    return defaults

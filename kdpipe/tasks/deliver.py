@@ -10,7 +10,7 @@ from kdpipe.export.bundle import write_bundle
 from kdpipe.files import Json
 from kdpipe.job import Job
 from kdpipe.report import metrics, page, verdict
-from kdpipe.report.table import predictions_csv
+from kdpipe.report.table import as_csv
 
 
 def _files(job: Job) -> dict[str, tuple[str, Json]]:
@@ -26,7 +26,10 @@ def bundle(job: Job) -> Json:
         p: about | {"latency": timed["latency_ms"].get(about["architecture"])} for p, (_, about) in files.items()
     }
     int8 = job.facts("quantize") if "quantize" in job.inputs else None
+    exported = job.facts("export")
     chosen, why = verdict.choose(measured, int8, settings["int8"], settings["gates"])
+    if exported["packed"]:
+        why = "Its low-precision weights are packed in the file, and become floats when it is loaded."
     offered = {"student.onnx": chosen} | {
         f"student.{precision}.onnx": precision
         for precision in files
@@ -42,6 +45,8 @@ def bundle(job: Job) -> Json:
         "checksums": write_bundle(job.out, contents),
         "hardware": timed["hardware"],
         "on_device": bool(settings["device"]),
+        "model": settings["about"]["names"][exported["model"]],
+        "accuracy_known": data.get("accuracy_known", True),
         "gates": verdict.gates(measured[chosen], settings["gates"], data["classes"]),
         "confidence": _confidence(job, files[chosen][0], chosen, data),
     }
@@ -60,7 +65,11 @@ def _confidence(job: Job, stage: str, precision: str, data: Json) -> Json:
         "error_after": metrics.calibration_error(logits["test"] / temperature, labels["test"]),
         "thresholds": [],
     }
-    if len(data["classes"]) == 2 and all(len(set(values)) == 2 for values in labels.values()):
+    if (
+        "accuracy_known" not in data
+        and len(data["classes"]) == 2
+        and all(len(set(values)) == 2 for values in labels.values())
+    ):
         asked = job.settings["gates"]["min_recall"]
         rarer = data["classes"][int(np.argmin(data["counts"]["train"]))]
         for name, own in (asked if isinstance(asked, dict) else {rarer: asked}).items():
@@ -73,14 +82,15 @@ def _confidence(job: Job, stage: str, precision: str, data: Json) -> Json:
 
 def report(job: Job) -> Json:
     everything = {name: job.facts(name) for name in job.inputs}
-    data, delivered, evaluated, here = (everything[name] for name in ("data", "bundle", "evaluate", "latency"))
+    labelled = "generated" if "generated" in everything else "data"
+    data, delivered, evaluated, here = (everything[name] for name in (labelled, "bundle", "evaluate", "latency"))
     chosen = delivered["files"][delivered["precision"]]
     scores = evaluated["scores"] | {"onnx": chosen}
     latencies = {"teacher": here.get("teacher"), "onnx": chosen["latency"]}
-    said = verdict.remarks(scores, evaluated["gain"], delivered, here)
+    said = verdict.remarks(scores, evaluated["gain"], delivered, here, everything["distill"]["distilled"])
     said += [note for facts in everything.values() for note in facts.get("notes", [])]
     facts = delivered | {
-        "accuracy": {role: values["top1"] for role, values in scores.items()},
+        "accuracy": {role: values["top1"] for role, values in scores.items() if delivered["accuracy_known"]},
         "latency_ms": {role: timing["p50"] for role, timing in latencies.items() if timing},
         "latencies": latencies,
         "host": here["hardware"],
@@ -89,30 +99,25 @@ def report(job: Job) -> Json:
         "gain": evaluated["gain"],
         "int8": {key: value for key, value in everything.get("quantize", {}).items() if key != "files"},
         "considered": job.settings["considered"],
-        "unreadable": len(data["unreadable"]),
+        "unreadable": len(everything.get("data", {}).get("unreadable", [])),
         "notes": said,
     }
 
-    test, items = Images(job.inputs["data"], "test"), read_items(job.context["source"])
+    test = Images(job.inputs[labelled], "test")
     logits = np.load(job.inputs[_files(job)[delivered["precision"]][0]] / f"{delivered['precision']}-test.npy")
     probabilities = softmax(logits / delivered["confidence"]["temperature"], axis=1)
-    names = [items[position].name for position in test.positions]
+    names = [f"generated image {number}" for number in range(len(test))]
+    if "data" in job.inputs:
+        items = read_items(job.context["source"])
+        names = [items[position].name for position in Images(job.inputs["data"], "test").positions]
     answers = [
         (name, data["classes"][row.argmax()], float(row.max()), data["classes"][label])
         for name, row, label in zip(names, probabilities, test.labels, strict=True)
     ]
-    (job.out / "predictions.csv").write_bytes(predictions_csv(answers, ("true label",)))
-    problems = [
-        note
-        for name in ("data", "unlabeled", "teacher_data")
-        if name in everything
-        for note in notes.problems(everything[name])
-    ]
-    extras = {
-        "data": data,
-        "problems": problems,
-        "recipe": job.settings["recipe"],
-    }
+    truth = "true label" if delivered["accuracy_known"] else "teacher's label"
+    (job.out / "predictions.csv").write_bytes(as_csv(("image", "label", "probability", truth), answers))
+    problems = [note for found in everything.values() if "leaks" in found for note in notes.problems(found)]
+    extras = {"data": data, "problems": problems, "recipe": job.settings["recipe"]}
     html = page.render(facts | extras, everything, job.inputs, job.settings["graph"], test, names, probabilities)
     (job.out / "report.html").write_bytes(html.encode(errors="replace"))
     return facts

@@ -13,12 +13,15 @@ from kdpipe.training.machine import Machine
 
 def evaluate(job: Job) -> Json:
     machine, test, logits = Machine.of(job), Images(job.inputs["frames"], "test"), {}
-    if "teacher_test" in job.inputs:
-        logits["teacher"] = np.load(job.inputs["teacher_test"] / "test-logits.npy")
-    for role in ("baseline", "student"):
-        if role in job.inputs:
-            network = machine.place(load(job, role))
-            logits[role] = store_outputs(job, job.scratch / f"{role}.npy", eager(network), network.size, test, role)
+    if teachers := [folder for name, folder in job.inputs.items() if name.startswith("teacher_test")]:
+        logits["teacher"] = np.mean([np.load(folder / "test-logits.npy") for folder in teachers], axis=0)
+    earlier = {name: name.replace("distill", "generation") for name in job.inputs if name.startswith("distill_")}
+    for name, role in ({"baseline": "baseline"} | earlier | {"distill": "student"}).items():
+        if name in job.inputs:
+            network = machine.place(load(job, name))
+            logits[role] = store_outputs(job, job.scratch / f"{role}.npy", eager(network), network, test, role)
+    if earlier:
+        logits["ensemble"] = metrics.ensemble([logits[role] for role in (*earlier.values(), "student")])
     scores = {role: metrics.scores(values, test.labels) for role, values in logits.items()}
     for role in logits.keys() - {"teacher"} if "teacher" in logits else ():
         scores[role]["agreement"] = metrics.agreement(logits[role], logits["teacher"])

@@ -1,5 +1,7 @@
 """Stages that write, quantise and time the ONNX files."""
 
+from collections.abc import Callable
+
 import numpy as np
 import psutil
 import torch
@@ -9,10 +11,12 @@ from kdpipe.device import predict
 from kdpipe.errors import KdpipeError
 from kdpipe.export import onnx_file
 from kdpipe.export.int8 import Search
+from kdpipe.export.packing import packed
 from kdpipe.export.scoring import file_logits
 from kdpipe.files import Json
 from kdpipe.job import Array, Job
 from kdpipe.models.build import load
+from kdpipe.models.network import Network
 from kdpipe.models.onnx_model import OnnxModel
 from kdpipe.report import metrics
 from kdpipe.training.inference import eager, store_outputs
@@ -22,18 +26,25 @@ from kdpipe.training.machine import Machine
 def export(job: Job) -> Json:
     Machine.of(job)
     network, val = load(job, "student"), Images(job.inputs["frames"], "val")
-    logits = store_outputs(job, job.scratch / "torch.npy", eager(network), network.size, val, "calibrating")
-    temperature = metrics.fit_temperature(logits, val.labels)
+    logits = store_outputs(job, job.scratch / "torch.npy", eager(network), network, val, "calibrating")
+    temperature = metrics.fit_temperature(logits, val.labels) if job.settings["calibrated"] else 1.0
     interface = onnx_file.Interface(job.facts("data")["classes"], **job.settings["interface"])
     try:
         content = onnx_file.export(network, interface, temperature)
+        content = packed(content) if job.settings["packed"] else content
         gap = onnx_file.check_parity(content, network, val.pixels(np.resize(val.sample(16), 16)))
     except onnx_file.ExportError as error:
         raise KdpipeError(f"The student cannot become an ONNX file: {error}") from error
     files = {"float": _keep(job, "float", content)}
     if job.settings["fp16"]:
         files["fp16"] = _keep(job, "fp16", onnx_file.to_fp16(content))
-    return {"files": files, "temperature": temperature, "parity_gap": gap}
+    return {
+        "files": files,
+        "temperature": temperature,
+        "parity_gap": gap,
+        "model": network.blueprint.model,
+        "packed": job.settings["packed"],
+    }
 
 
 def _keep(job: Job, precision: str, content: bytes) -> Json:
@@ -49,6 +60,7 @@ def _keep(job: Job, precision: str, content: bytes) -> Json:
     return {
         "size_mb": len(content) / 1e6,
         "architecture": architecture,
+        "val": metrics.quick_scores(logits["val"], Images(job.inputs["frames"], "val").labels),
         **metrics.scores(logits["test"], frames.labels),
     }
 
@@ -65,22 +77,22 @@ def latency(job: Job) -> Json:
     quiet = any(_a_core_is_free() for _ in range(10))
     files = [path for name in ("export", "quantize") if name in job.inputs for path in job.inputs[name].glob("*.onnx")]
     facts = predict.benchmark(sorted(files)) | {"quiet": quiet}
-    if "teacher" in job.inputs:
-        torch.set_num_threads(1)
-        teacher = load(job, "teacher")
-        if isinstance(teacher.body, OnnxModel):
-            image = teacher.example(1)
-            return facts | {"teacher": predict.time_calls(lambda: teacher.body(image))}
-        try:
-            with onnx_file.runtime_errors():
-                session = predict.open_session(
-                    onnx_file.trace(teacher, teacher.example(1), ["logits"], any_batch=False), 1
-                )
-        except onnx_file.ExportError as error:
-            return facts | {"notes": [f"The teacher was not timed: {error}"]}
-        feed = {"image": teacher.example(1).numpy()}
-        facts["teacher"] = predict.time_calls(lambda: session.run(None, feed))
-    return facts
+    torch.set_num_threads(1)
+    try:
+        calls = [_one_call(load(job, name)) for name in job.inputs if name.startswith("teacher")]
+    except onnx_file.ExportError as error:
+        return facts | {"notes": [f"The teacher was not timed: {error}"]}
+    return facts | ({"teacher": predict.time_calls(lambda: [call() for call in calls])} if calls else {})
+
+
+def _one_call(teacher: Network) -> Callable[[], object]:
+    image = teacher.example(1)
+    if isinstance(teacher.body, OnnxModel):
+        return lambda: teacher.body(image)
+    with onnx_file.runtime_errors():
+        session = predict.open_session(onnx_file.trace(teacher, image, ["logits"], any_batch=False), 1)
+    feed = {"image": image.numpy()}
+    return lambda: session.run(None, feed)
 
 
 def _a_core_is_free() -> bool:

@@ -1,6 +1,8 @@
 """What every training stage does around its method."""
 
+import importlib
 from dataclasses import asdict
+from typing import cast
 
 from kdpipe.data.feed import Feed
 from kdpipe.data.images import Images
@@ -8,8 +10,10 @@ from kdpipe.data.views import Augmentation
 from kdpipe.files import Json
 from kdpipe.job import Job
 from kdpipe.methods.base import Method
-from kdpipe.models.build import save
-from kdpipe.models.network import Network
+from kdpipe.models import user_file
+from kdpipe.models.build import build, save
+from kdpipe.models.network import Blueprint, Network
+from kdpipe.specs.methods import INIT_METHODS, METHODS
 from kdpipe.training.inference import validator
 from kdpipe.training.loop import Trainer
 from kdpipe.training.machine import Machine
@@ -27,6 +31,24 @@ def publish(job: Job, network: Network, **facts: object) -> Json:
 
 def fit(job: Job, method: Method, machine: Machine, val: Images | None, stored_views: int | None = None) -> Json:
     schedule, augmentation = Schedule(**job.settings["schedule"]), Augmentation(**job.settings["augmentation"])
-    feed = Feed(training_images(job), augmentation, schedule.batch_size, schedule.seed, machine.device, stored_views)
-    validate = validator(method.network, val, job.context["flops"]) if val else None
-    return publish(job, method.network, **Trainer(method, feed, schedule, machine, job).run(validate))
+    images, machine = training_images(job), machine.for_cost(job.context["flops"])
+    feed = Feed(images, augmentation, schedule.batch_size, schedule.seed, machine.device, stored_views, team=job.team)
+    facts = Trainer(method, feed, schedule, machine, job).run(validator(val, job.context["flops"]) if val else None)
+    return publish(job, method.network, **facts)
+
+
+def method_class(part: Json, job: Job) -> type[Method]:
+    """`part` is one of the settings' `methods`."""
+    if "imports" in part:
+        with user_file.opened(part["method"], part["imports"], job) as own:
+            return cast(type[Method], own)
+    module, _, attribute = (METHODS | INIT_METHODS)[part["method"]].target.partition(":")
+    return cast(type[Method], getattr(importlib.import_module(f"kdpipe.methods.{module}"), attribute))
+
+
+def fresh(job: Job, start: Json, seed: int) -> Network:
+    return build(Blueprint(**start["blueprint"]), job, start["pretrained"], seed)
+
+
+def view_labels(count: int) -> list[str]:
+    return [f"view {view + 1}/{count}" for view in range(count)]

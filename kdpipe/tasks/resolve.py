@@ -1,5 +1,6 @@
 """Quick stages that settle, before any training, whatever needs torch or a stopwatch."""
 
+import json
 import time
 from dataclasses import asdict
 
@@ -14,9 +15,10 @@ from kdpipe.errors import InputError
 from kdpipe.export import bundle, onnx_file, quantizer
 from kdpipe.files import Json
 from kdpipe.job import Job
-from kdpipe.methods.base import Teaching
+from kdpipe.methods.base import Method, Teaching
 from kdpipe.methods.labels import Labels
-from kdpipe.models import layers
+from kdpipe.methods.rocket import shared_and_later
+from kdpipe.models import halves, layers, user_file
 from kdpipe.models.build import build
 from kdpipe.models.describe import settle
 from kdpipe.models.network import Blueprint, Network
@@ -25,26 +27,47 @@ from kdpipe.training.loop import Trainer
 from kdpipe.training.machine import Machine, detect
 from kdpipe.training.optimizer import Schedule
 
+_USERS_NEEDS = ("nothing", "outputs", "live outputs", "maps")
+
 
 def machine(job: Job) -> Json:
     return detect()
 
 
+def method(job: Job) -> Json:
+    """What a user's method says of itself."""
+    with user_file.opened(job.settings["method"], job.settings["imports"], job) as found:
+        if not (isinstance(found, type) and issubclass(found, Method) and found.losses is not Method.losses):
+            raise TypeError("it must be a subclass of kdpipe.methods.Method that defines losses")
+        if found.needs not in _USERS_NEEDS:
+            raise ValueError(f"needs must be one of {_USERS_NEEDS}")
+        settings = json.loads(json.dumps(found.settings))
+        return {"needs": found.needs, "settings": settings, "own_updates": found.updates is not Method.updates}
+
+
 def models(job: Job) -> Json:
-    settings, networks = job.settings, {}
+    settings, networks = job.settings, dict[str, Network]()
     facts: Json = {}
-    for role in ("student", "teacher"):
-        if settings[role]:
-            networks[role], about = settle(role, settings[role], job)
-            facts[role] = about | {"blueprint": asdict(networks[role].blueprint)}
-    pairs = []
-    if init := settings["init"]:
-        names = init["teacher_layers"], init["student_layers"]
-        pairs = layers.pair(networks["teacher"], networks["student"], init["method"], *names)
-    _trial_export(networks["student"], settings)
+    for role in settings["roles"]:
+        wish = settings[role]
+        if wish["like_teacher"]:
+            its = networks["teacher"].blueprint
+            wish = wish | {"size": wish["size"] or its.size, "classes": wish["classes"] or its.classes}
+            wish |= {"channels": its.channels, "data_mean": its.mean, "data_std": its.std}
+        networks[role], about = settle(role, wish, job)
+        facts[role] = about | {"blueprint": asdict(networks[role].blueprint)}
+    student = networks["student"]
+    pairs = {
+        block: [list(map(asdict, pair)) for pair in layers.pair(networks["teacher"], student, block, wish)]
+        for block, wish in settings["pairing"].items()
+    }
+    if settings["cuts"]:
+        halves.cut(student, shared_and_later(student)[0].name)
+    channels = {"channels": networks.get("teacher", student).blueprint.channels}
+    _trial_export(student, {"classes": student.blueprint.classes, "interface": channels | settings["interface"]})
     for role, network in networks.items():
         facts[role]["seconds"] = _seconds_an_image(network, Machine.of(job).for_cost(facts[role]["flops"]))
-    return facts | {"pairs": [[asdict(layer) for layer in pair] for pair in pairs]}
+    return facts | {"pairs": pairs}
 
 
 def _interface(settings: Json) -> onnx_file.Interface:

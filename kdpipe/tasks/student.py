@@ -1,60 +1,81 @@
 """Stages that train the student: stage one, distilling and the baseline."""
 
+from dataclasses import replace
+
 import torch
 
 from kdpipe.data.images import Images
+from kdpipe.data.views import Views
 from kdpipe.files import Json
 from kdpipe.job import Job
-from kdpipe.methods.base import Teaching, method_named
-from kdpipe.models import layers
+from kdpipe.methods.base import Method, Teaching
+from kdpipe.models import growth, layers
 from kdpipe.models.build import build, load
-from kdpipe.models.network import Blueprint, Network
-from kdpipe.tasks.fitting import fit, training_images
-from kdpipe.training.frozen import FrozenTeacher
+from kdpipe.models.network import Network
+from kdpipe.tasks.fitting import fit, fresh, method_class, publish, training_images
 from kdpipe.training.machine import Machine
 from kdpipe.training.targets import teaching
 
+_COMPANION_SEEDS = 1 << 26
 
-def _fresh(job: Job) -> Network:
-    settings = job.settings
-    return build(Blueprint(**settings["blueprint"]), job, settings["pretrained"], settings["schedule"]["seed"])
+
+def assemble(job: Job, network: Network, machine: Machine, parts: list[Json], taught: bool) -> Method:
+    """The main method, with its teacher, its companions and the added methods."""
+    kinds, seed = [method_class(part, job) for part in parts], job.settings["schedule"]["seed"]
+    before_relu = any(kind.wants_maps_before_relu for kind in kinds)
+    teacher = teaching(job, machine, training_images(job), before_relu) if taught else Teaching()
+    starts = job.settings.get("companions", [])
+    companions = [fresh(job, start, seed + number * _COMPANION_SEEDS) for number, start in enumerate(starts, 1)]
+    for companion, start in zip(companions, starts, strict=True):
+        if start["pretrained"]:
+            layers.freeze_stem(companion)
+    torch.manual_seed(seed)  # for the methods' own modules, whatever was built before
+    # Placed first, since a method may wrap layers that placing would have replaced by faster ones.
+    method = kinds[0](machine.place(network), teacher, parts[0]["options"], companions)
+    method.added.extend(
+        kind(network, teacher, part["options"]) for kind, part in zip(kinds[1:], parts[1:], strict=True)
+    )
+    for added in method.added:
+        method.paces |= added.paces
+    method.paces |= {companion: start["pace"] for companion, start in zip(companions, starts, strict=True)}
+    return method
 
 
 def initialise(job: Job) -> Json:
     """The teacher runs live, and only as deep as the paired layers: stage one stores nothing."""
-    machine = Machine.of(job).for_cost(job.context["flops"])
-    pairs = [(layers.Layer(**its), layers.Layer(**own)) for its, own in job.settings["pairs"]]
-    teacher = Teaching(network=machine.place(load(job, "teacher")).requires_grad_(False), pairs=pairs)
-    return fit(job, method_named(job.settings["method"])(_fresh(job), teacher, {}), machine, val=None)
+    machine, network = Machine.of(job), fresh(job, job.settings, job.settings["schedule"]["seed"])
+    return fit(job, assemble(job, network, machine, job.settings["methods"], taught=True), machine, val=None)
+
+
+def grow(job: Job) -> Json:
+    settings, teacher, train = job.settings, load(job, "teacher"), Images(job.inputs["data"], "train")
+    own = {key: settings["blueprint"][key] for key in ("model", "classes")}
+    student = build(replace(teacher.blueprint, **own), job, seed=settings["seed"])
+    images = Views(train.pixels(train.sample(256))).render(teacher.size, torch.device("cpu"))
+    growth.grow(teacher, student, settings["columns"], settings["method"] == "net2net", images)
+    return publish(job, student)
 
 
 def train(job: Job) -> Json:
-    settings, machine, notes = job.settings, Machine.of(job), []
-    network = load(job, "init") if "init" in job.inputs else _fresh(job)
+    settings, machine = job.settings, Machine.of(job)
+    network = load(job, "init") if "init" in job.inputs else fresh(job, settings, settings["schedule"]["seed"])
     if settings["pretrained"]:
         layers.freeze_stem(network)
-    name, options, views, teacher = settings["method"], settings["options"], settings.get("views"), Teaching()
-    if "targets" in job.inputs and _cannot_see(job):
-        name, options, views = settings["fallback"]["method"], settings["fallback"]["options"], None
-        notes.append(
-            "The default teacher cannot tell these classes apart, so the student learnt from the labels alone."
-        )
-    elif "targets" in job.inputs:
-        about, live = job.context["about"], None
-        if not views:
-            images = training_images(job)
-            passes = len(images) * settings["schedule"]["epochs"]
-            live = FrozenTeacher(load(job, "teacher"), about, machine, images, passes, job).fastest
-        teacher = teaching(job.inputs["targets"], about["has_head"], machine.device, live)
-    torch.manual_seed(settings["schedule"]["seed"])  # for the method's own modules, whatever was built before
-    method = method_named(name)(network, teacher, options)
-    val = Images(job.inputs["frames"], "val")
-    return fit(job, method, machine.for_cost(job.context["flops"]), val, views) | {"notes": notes}
+    blind = _cannot_see(job)
+    parts, taught = (settings["fallback"] if blind else settings)["methods"], "targets" in job.inputs and not blind
+    method = assemble(job, network, machine, parts, taught)
+    facts = fit(job, method, machine, Images(job.inputs["frames"], "val"), settings["views"] if taught else None)
+    notes = [
+        "The default teacher cannot tell these classes apart, so the student learnt from the labels alone."
+    ] * blind
+    if peer := facts["val"]["candidate"]:
+        notes.append(f"Peer {peer} did better on validation images than the student, and is delivered in its place.")
+    return facts | {"notes": notes, "distilled": "init" in job.inputs or [p["method"] for p in parts] != ["labels"]}
 
 
 def _cannot_see(job: Job) -> bool:
     """Whether the teacher is at chance, or clearly worse than a student trained for a few seconds."""
-    fallback, facts = job.settings["fallback"], job.facts("targets")
-    if not fallback:
+    if not (fallback := job.settings.get("fallback")):
         return False
+    facts = job.facts("targets")
     return bool(facts["near_chance"] or facts["val"]["balanced_accuracy"] + facts["val"]["error"] < fallback["to_beat"])

@@ -1,9 +1,6 @@
-"""Stages that make the teacher, adapt it, and store what it says."""
-
-from dataclasses import replace
+"""Stages that make the teacher, and store what it says."""
 
 import numpy as np
-import torch
 
 from kdpipe.data.images import Images
 from kdpipe.data.views import Augmentation, Views
@@ -11,15 +8,14 @@ from kdpipe.errors import InputError
 from kdpipe.files import Json
 from kdpipe.job import Job
 from kdpipe.methods.base import Teaching
-from kdpipe.methods.labels import Labels
-from kdpipe.models import layers, weights
+from kdpipe.methods.labels import UNSMOOTHED, Labels
+from kdpipe.models import weights
 from kdpipe.models.build import build, load
-from kdpipe.models.network import Blueprint, Network
+from kdpipe.models.network import Blueprint
 from kdpipe.report import metrics
-from kdpipe.tasks.fitting import fit, publish, training_images
+from kdpipe.tasks.fitting import fit, publish, training_images, view_labels
 from kdpipe.training import checks, preprocessing
 from kdpipe.training.frozen import FrozenTeacher
-from kdpipe.training.head import fit_head
 from kdpipe.training.inference import store_outputs
 from kdpipe.training.machine import Machine
 from kdpipe.training.targets import head_of, view_file
@@ -33,13 +29,7 @@ def pretrained(job: Job) -> Json:
 
 def trained(job: Job) -> Json:
     network = build(Blueprint(**job.settings["blueprint"]), job, seed=job.settings["schedule"]["seed"])
-    return _train(job, network, Machine.of(job))
-
-
-def _train(job: Job, network: Network, machine: Machine) -> Json:
-    # No label smoothing: it erases the likeness between classes, which is what a teacher passes on.
-    method = Labels(network, Teaching(), {"smoothing": 0.0})
-    return fit(job, method, machine.for_cost(job.context["flops"]), Images(job.inputs["data"], "val"))
+    return fit(job, Labels(network, Teaching(), UNSMOOTHED), Machine.of(job), Images(job.inputs["data"], "val"))
 
 
 def from_file(job: Job) -> Json:
@@ -59,54 +49,23 @@ def from_file(job: Job) -> Json:
     return publish(job, network, notes=[note])
 
 
-def finetune(job: Job) -> Json:
-    settings, machine, source = job.settings, Machine.of(job), load(job, "teacher")
-    network = build(replace(source.blueprint, classes=len(job.facts("data")["classes"])), job)
-    weights.load_all_but_head(network.body, source.body.state_dict())
-    del source
-    only_head = settings["layers"] == "head"
-    if head := network.head():
-        train, val = training_images(job), Images(job.inputs["data"], "val")
-        frozen = FrozenTeacher(network, job.context["about"], machine, train, len(train) * settings["views"], job)
-        # A head-only teacher's features are final, so they are kept for the targets stage.
-        folder, augmentation = job.out if only_head else job.scratch, Augmentation(**settings["augmentation"])
-        views = [
-            store_outputs(job, view_file(folder, v), frozen.fastest, network.size, train, label, augmentation, v)
-            for v, label in enumerate(_view_labels(settings["views"]))
-        ]
-        held_out = store_outputs(job, folder / "val.npy", frozen.faithful, network.size, val, "validation images")
-        head.weight.data, head.bias.data = fit_head(views, train.labels, held_out, val.labels, head.out_features)
-        del frozen
-    elif only_head:
-        raise InputError('finetune.layers: this teacher does not end in a linear layer. Use "all".')
-    if only_head:
-        return publish(job, network)
-    if settings["layers"] == "last":
-        layers.freeze_all_but_last_blocks(network)
-    return _train(job, network, machine)
-
-
-def _view_labels(count: int) -> list[str]:
-    return [f"view {view + 1}/{count}" for view in range(count)]
-
-
 def targets(job: Job) -> Json:
     settings, network, train = job.settings, load(job, "teacher"), training_images(job)
     val = Images(job.inputs["data"], "val").first(max(_PLENTY_OF_EVIDENCE, 20 * len(settings["columns"])))
     passes = len(train) * settings["views"] + len(val)
     frozen = FrozenTeacher(network, job.context["about"], Machine.of(job), train, passes, job)
     weight, bias = head_of(network, settings["columns"])
-    earlier, size = job.inputs["teacher"], network.size
+    earlier = job.inputs["teacher"]
 
     features = store_outputs(
-        job, job.scratch / "val.npy", frozen.faithful, size, val, "validation images", known=earlier / "val.npy"
+        job, job.scratch / "val.npy", frozen.faithful, network, val, "validation images", known=earlier / "val.npy"
     )
     val_logits = features @ weight.T + bias
     logits, labels = val_logits, val.labels
     if len(val) < _ENOUGH_EVIDENCE and settings["origin"] == "weights":
         rows = train.sample(_ENOUGH_EVIDENCE)
-        with torch.no_grad():
-            more = frozen.faithful(Views(train.pixels(rows))).cpu().numpy() @ weight.T + bias
+        images = Views(train.pixels(rows)).render(network.size, frozen.machine.device)
+        more = frozen.faithful(images).cpu().numpy() @ weight.T + bias
         logits, labels = np.concatenate([logits, more]), np.concatenate([labels, train.labels[rows]])
     if not np.isfinite(logits).all():
         raise InputError("The teacher's outputs are NaN or infinite. Check its weights.")
@@ -117,11 +76,14 @@ def targets(job: Job) -> Json:
     np.savez(job.out / "head.npz", weight=weight, bias=bias, centre=features.mean(0))
 
     augmentation = Augmentation(**settings["augmentation"])
-    for view, label in enumerate(_view_labels(settings["views"])):
+    for view, label in enumerate(view_labels(settings["views"])):
         path, known = view_file(job.out, view), view_file(earlier, view)
-        store_outputs(job, path, lambda views: frozen.fastest(views), size, train, label, augmentation, view, known)
+        store_outputs(
+            job, path, lambda images: frozen.fastest(images), network, train, label, augmentation, view, known
+        )
     return {
         "val": metrics.quick_scores(val_logits, val.labels),
+        "columns": settings["columns"],
         "near_chance": checks.is_near_chance(logits, labels),
         "engine": frozen.engine,
     }
@@ -131,6 +93,6 @@ def score(job: Job) -> Json:
     network, test = load(job, "teacher"), Images(job.inputs["data"], "test")
     frozen = FrozenTeacher(network, job.context["about"], Machine.of(job), test, len(test), job)
     weight, bias = head_of(network, job.settings["columns"])
-    features = store_outputs(job, job.scratch / "test.npy", frozen.faithful, network.size, test, "test images")
+    features = store_outputs(job, job.scratch / "test.npy", frozen.faithful, network, test, "test images")
     np.save(job.out / "test-logits.npy", features @ weight.T + bias)
     return {}

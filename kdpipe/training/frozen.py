@@ -3,7 +3,9 @@
 The choice follows from the processor, the model and the data, never from a stopwatch, so a rerun gives the same bits.
 """
 
+from contextlib import AbstractContextManager
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import torch
@@ -31,26 +33,39 @@ class FrozenTeacher:
 
     def __init__(self, network: Network, about: Json, machine: Machine, train: Images, passes: int, job: Job) -> None:
         """`passes` is the number of images that it will be given."""
-        self.network, self.about, self.train, self.job = network, about, train, job
+        self.network, self.about, self.train, self.job = network.to(machine.device), about, train, job
         self.machine = machine.for_cost(about["flops"])
-        self.work = 0 if isinstance(network.body, OnnxModel) else about["flops"] * passes
-        self.large = self.work > _WORTH_EXPORTING_FLOPS
+        work = 0 if isinstance(network.body, OnnxModel) else about["flops"] * passes
+        self.large, self.cast = work > _WORTH_EXPORTING_FLOPS, self.machine.bfloat16 and work > _WORTH_CASTING_FLOPS
         self.engine = "PyTorch"
 
     @cached_property
-    def _trunk(self) -> Network:
-        return self.machine.place(self.network.trunk())
+    def in_torch(self) -> Network:
+        """To be run inside `precision`."""
+        trunk = self.machine.place(self.network.trunk())
+        # Weights are cast once; batch norm keeps its statistics exact.
+        for module in trunk.body.modules() if self.cast else ():
+            if not hasattr(module, "running_mean"):
+                for parameter in module.parameters(recurse=False):
+                    parameter.data = parameter.data.bfloat16()
+        return trunk
+
+    def precision(self) -> AbstractContextManager[Any]:
+        return torch.autocast(self.machine.device.type, torch.bfloat16, enabled=self.cast)
 
     @cached_property
     def faithful(self) -> Runner:
         """For the teacher's own scores: never int8."""
-        if self.machine.bfloat16 and self.work > _WORTH_CASTING_FLOPS:
-            self.engine = "PyTorch, bfloat16"
-            return self._bfloat16()
-        if self.large and self._exported:
+        if self.large and not self.cast and self._exported:
             self.engine = "ONNX Runtime"
             return self._session(self._exported)
-        return eager(self._trunk)
+        self.engine = "PyTorch, bfloat16" if self.cast else "PyTorch"
+
+        def run(images: Tensor) -> Tensor:
+            with self.precision():
+                return eager(self.in_torch)(images).float()
+
+        return run
 
     @cached_property
     def fastest(self) -> Runner:
@@ -59,9 +74,9 @@ class FrozenTeacher:
         if not self.large or (self.machine.bfloat16 and not self.about["convolutional"]) or not self._exported:
             return faithful
         rows = np.arange(min(len(self.train), int(np.clip(4e11 // self.about["flops"], 64, 256))))
-        parts = np.array_split(rows, 2 * -(-len(rows) // (2 * min(16, chunk_size(self.network.size)))))
-        views = [Views(self.train.pixels(part)) for part in parts if len(part)]
-        calibration = [{"image": each.render(self.network.size, _CPU).contiguous().numpy()} for each in views[::2]]
+        parts = np.array_split(rows, 2 * -(-len(rows) // (2 * min(16, chunk_size(self.network.size, _CPU)))))
+        views = [Views(self.train.pixels(part)).render(self.network.size, _CPU) for part in parts if len(part)]
+        calibration = [{"image": each.contiguous().numpy()} for each in views[::2]]
         try:
             content = quantizer.for_this_machine(
                 self._exported, calibration, self.about["convolutional"], self.job.scratch
@@ -83,10 +98,11 @@ class FrozenTeacher:
     def _exported(self) -> bytes | None:
         if self.machine.device != _CPU:
             return None
-        views = Views(self.train.pixels(slice(3)))
+        images = Views(self.train.pixels(slice(3))).render(self.network.size, _CPU)
+        trunk = self.network.trunk().use_channels_last()
         try:
-            content = onnx_file.trace(self._trunk, views.render(self.network.size, _CPU)[:2], ["features"])
-            onnx_file.require_close(self._session(content)(views).numpy(), eager(self._trunk)(views).numpy())
+            content = onnx_file.trace(trunk, images[:2], ["features"])
+            onnx_file.require_close(self._session(content)(images).numpy(), eager(trunk)(images).numpy())
             return content
         except onnx_file.ExportError as error:
             print(f"the teacher stays in PyTorch: {error}")
@@ -96,23 +112,8 @@ class FrozenTeacher:
         with onnx_file.runtime_errors():
             session = open_session(content, torch.get_num_threads())
 
-        def run(views: Views) -> Tensor:
-            images = views.render(self.network.size, _CPU).contiguous().numpy()
+        def run(images: Tensor) -> Tensor:
             with onnx_file.runtime_errors():
-                return torch.from_numpy(session.run(None, {"image": images})[0])
-
-        return run
-
-    def _bfloat16(self) -> Runner:
-        trunk = self.machine.place(self.network.trunk())
-        # Weights are cast once; batch norm keeps its statistics exact.
-        for module in trunk.body.modules():
-            if not hasattr(module, "running_mean"):
-                for parameter in module.parameters(recurse=False):
-                    parameter.data = parameter.data.bfloat16()
-
-        def run(views: Views) -> Tensor:
-            with self.machine.autocast():
-                return eager(trunk)(views).float()
+                return torch.from_numpy(session.run(None, {"image": images.contiguous().numpy()})[0])
 
         return run

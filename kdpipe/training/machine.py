@@ -44,11 +44,16 @@ class Machine:
 
     @classmethod
     def of(cls, job: Job) -> "Machine":
-        """A resumed stage keeps its first attempt's thread count and precision, since both change the rounding."""
-        now = detect()
+        """A resumed stage keeps its first attempt's thread count and precision, since both change the rounding.
+
+        Processes that work side by side on this machine divide its cores and GPUs by their `slot`.
+        """
+        now, (slot, slots) = detect(), job.context.get("slot", (0, 1))
+        now["threads"] = max(1, now["threads"] // slots)
+        if now["device"] == "cuda":
+            torch.cuda.set_device(slot % torch.cuda.device_count())
         first = job.once("machine", lambda: now)
         torch.set_num_threads(first["threads"] if first["device"] == now["device"] else now["threads"])
-        torch.backends.cudnn.benchmark = True
         return cls(torch.device(now["device"]), first["bfloat16"] and now["bfloat16"])
 
     def for_cost(self, flops: int) -> "Machine":

@@ -6,12 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from kdpipe.files import Json
+from kdpipe.methods.base import NEW_HEAD_PACE
 from kdpipe.training.machine import Machine
 
 _WARM_UP = 0.1
-_HEAD_PACE = 5
 _BAND = 192
 Rate = float | Tensor
+"""A tensor in a CUDA graph, which would freeze a number."""
 
 
 @dataclass(frozen=True)
@@ -22,6 +24,8 @@ class Schedule:
     lr: float
     weight_decay: float
     seed: int
+    average: float = 0.0
+    """The last share of the steps, over which the weights are averaged."""
 
 
 def rate(step: int, steps: int) -> float:
@@ -35,8 +39,8 @@ class Muon(torch.optim.Optimizer):
     torch's own Muon takes no convolution kernels, and always computes in bfloat16, which is slow on most CPUs.
     """
 
-    def __init__(self, parameters: list[nn.Parameter], lr: Rate, weight_decay: float, dtype: torch.dtype) -> None:
-        super().__init__(parameters, {"lr": lr, "weight_decay": weight_decay})
+    def __init__(self, group: Json, dtype: torch.dtype) -> None:
+        super().__init__([group], {})
         self.dtype = dtype
 
     @torch.no_grad()
@@ -78,22 +82,29 @@ def _orthogonalise(matrices: Tensor, dtype: torch.dtype) -> Tensor:
     return x.mT if tall else x
 
 
-def build_optimizers(module: nn.Module, schedule: Schedule, machine: Machine) -> list[torch.optim.Optimizer]:
-    trained = [parameter for parameter in module.parameters() if parameter.requires_grad]
-    # Muon suits the hidden convolutions: not the stem, depthwise kernels or heads.
-    hidden = [p for p in trained if schedule.optimizer == "muon" and p.ndim == 4 and p.shape[1] > 3]
-    rest = [p for p in trained if all(p is not other for other in hidden)]
-    matrices = [p for p in rest if p.ndim > 1]
-    # A pretrained network's new head starts from zero, and has much farther to go than the rest.
-    groups = [
-        {"params": [p for p in matrices if p.any()], "weight_decay": schedule.weight_decay},
-        {"params": [p for p in matrices if not p.any()], "weight_decay": schedule.weight_decay, "pace": _HEAD_PACE},
-        {"params": [p for p in rest if p.ndim <= 1], "weight_decay": 0.0},
-    ]
+def build_optimizers(
+    module: nn.Module, schedule: Schedule, machine: Machine, paces: dict[nn.Module, float]
+) -> list[torch.optim.Optimizer]:
+    """Each group's `peak` is its highest rate."""
+    pace_of: dict[nn.Parameter, float] = {}
+    for part, pace in paces.items():
+        pace_of |= {parameter: pace * pace_of.get(parameter, 1) for parameter in part.parameters()}
+    kinds: dict[tuple[bool, float, float], list[nn.Parameter]] = {}
+    for p in module.parameters():
+        if p.requires_grad:
+            # Muon suits the hidden convolutions: not the stem, depthwise kernels or heads.
+            hidden = schedule.optimizer == "muon" and p.ndim == 4 and p.shape[1] > 3
+            pace = pace_of.get(p, 1.0) * (NEW_HEAD_PACE if p.ndim == 2 and not p.any() else 1)
+            kinds.setdefault((hidden, pace, schedule.weight_decay if p.ndim > 1 else 0.0), []).append(p)
+    groups: dict[bool, list[Json]] = {False: [], True: []}
+    for (hidden, pace, decay), parameters in kinds.items():
+        groups[hidden].append({"params": parameters, "peak": pace * schedule.lr, "weight_decay": decay})
+    cuda = machine.device.type == "cuda"
     if schedule.optimizer == "sgd":
-        return [torch.optim.SGD(groups, schedule.lr, momentum=0.9, nesterov=True)]
-    optimizers: list[torch.optim.Optimizer] = [torch.optim.AdamW(groups, schedule.lr, fused=True)]
-    if hidden:
-        dtype = torch.bfloat16 if machine.bfloat16 else torch.float32
-        optimizers.append(Muon(hidden, schedule.lr, schedule.weight_decay, dtype))
+        return [torch.optim.SGD(groups[False], schedule.lr, momentum=0.9, nesterov=True, fused=cuda or None)]
+    optimizers: list[torch.optim.Optimizer] = []
+    if groups[False]:
+        optimizers.append(torch.optim.AdamW(groups[False], schedule.lr, fused=True, capturable=cuda))
+    for group in groups[True]:
+        optimizers.append(Muon(group, torch.bfloat16 if machine.bfloat16 else torch.float32))
     return optimizers

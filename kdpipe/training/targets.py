@@ -1,5 +1,6 @@
-"""A teacher's outputs as a method sees them, from stored views or from a live teacher."""
+"""A teacher's outputs as a method sees them: from stored views or live, from one teacher or an ensemble."""
 
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -7,16 +8,45 @@ import torch
 from torch import Tensor
 
 from kdpipe.data.feed import Batch
-from kdpipe.job import Array
+from kdpipe.data.images import Images
+from kdpipe.data.views import upload
+from kdpipe.files import Json
+from kdpipe.job import Array, Job
 from kdpipe.methods.base import Teaching
+from kdpipe.models.build import load
+from kdpipe.models.layers import Layer
 from kdpipe.models.network import Network
-from kdpipe.training.inference import Runner
+from kdpipe.models.taps import Outputs, Tap
+from kdpipe.training.frozen import FrozenTeacher
+from kdpipe.training.machine import Machine
 
 _RESIDENT_BYTES = 1 << 27
+Answer = Callable[[Batch], Outputs]
 
 
 def view_file(folder: Path, view: int) -> Path:
     return folder / f"view-{view}.npy"
+
+
+class StoredViews:
+    """Reads a folder's view files by batch. Large ones stay on the disk."""
+
+    def __init__(self, folder: Path) -> None:
+        self.files = [view_file(folder, view) for view in range(len(list(folder.glob("view-*.npy"))))]
+        small = sum(file.stat().st_size for file in self.files) < _RESIDENT_BYTES
+        self.resident = [np.load(file) for file in self.files] if small else []
+
+    def _rows(self, view: int, rows: Array) -> Array:
+        values: Array = (self.resident[view] if self.resident else np.load(self.files[view], mmap_mode="r"))[rows]
+        return values
+
+    def seen(self, batch: Batch) -> Tensor:
+        order = np.argsort(batch.view_numbers, kind="stable")
+        parts = [self._rows(view, batch.rows[batch.view_numbers == view]) for view in np.unique(batch.view_numbers)]
+        return upload(np.concatenate(parts)[np.argsort(order)], batch.device)
+
+    def mean(self, batch: Batch) -> Tensor:
+        return upload(np.mean([self._rows(view, batch.rows) for view in range(len(self.files))], 0), batch.device)
 
 
 def head_of(network: Network, columns: list[int]) -> tuple[Array, Array]:
@@ -28,24 +58,57 @@ def head_of(network: Network, columns: list[int]) -> tuple[Array, Array]:
     return selection, np.zeros(len(columns), np.float32)
 
 
-def teaching(folder: Path, has_head: bool, device: torch.device, live: Runner | None) -> Teaching:
-    """`folder` is a targets stage."""
-    with np.load(folder / "head.npz") as head:
-        weight, bias, centre = (torch.from_numpy(head[name]).to(device) for name in ("weight", "bias", "centre"))
-    files = list(folder.glob("view-*.npy"))
-    resident = sum(file.stat().st_size for file in files) < _RESIDENT_BYTES
-    views = {file: np.load(file) for file in files} if resident else {}
+def teaching(job: Job, machine: Machine, images: Images, before_relu: bool = False) -> Teaching:
+    """From the stage's `teacher` and `targets` inputs, which are numbered in an ensemble."""
+    settings, members = job.settings, job.context["teachers"]
+    pairs = [(Layer(**its), Layer(**own)) for its, own in settings["pairs"]]
+    tapped = [its for its, _ in pairs]
+    answers = [_member(job, suffix, about, machine, images, tapped, before_relu) for suffix, about in members.items()]
 
-    def stored(batch: Batch) -> Tensor:
-        features = np.empty((len(batch.rows), weight.shape[1]), np.float32)
-        for number in np.unique(batch.view_numbers):
-            path, chosen = view_file(folder, number), batch.view_numbers == number
-            features[chosen] = (views[path] if resident else np.load(path, mmap_mode="r"))[batch.rows[chosen]]
-        return torch.from_numpy(features)
+    def answer(batch: Batch) -> Outputs:
+        with torch.no_grad(), torch.autocast(machine.device.type, enabled=False):
+            first, *others = each = [member(batch) for member in answers]
+            if not others:
+                return first
+            return Outputs(torch.stack([o.logits for o in each]).mean(0), torch.cat([o.features for o in each], 1))
 
-    def outputs(batch: Batch) -> tuple[Tensor, Tensor]:
-        with torch.autocast(device.type, enabled=False):
-            features = (live(batch.views) if live else stored(batch)).to(device, non_blocking=True)
-            return torch.addmm(bias, features, weight.T), features - centre
+    has_heads = all(about["has_head"] for about in members.values())
+    teacher = Teaching(answer, sum(about["width"] for about in members.values()) * has_heads, pairs, before_relu)
+    if "network" in settings["needs"]:
+        teacher.network, teacher.columns = load(job, "teacher"), job.facts("targets")["columns"]
+    return teacher
 
-    return Teaching(outputs, weight.shape[1] if has_head else 0)
+
+def _member(
+    job: Job, suffix: str, about: Json, machine: Machine, images: Images, layers: list[Layer], before_relu: bool
+) -> Answer:
+    folder, average = job.inputs.get(f"targets{suffix}"), job.settings.get("view_average", 0)
+    if folder:
+        with np.load(folder / "head.npz") as head:
+            weight, bias, centre = (upload(head[name], machine.device) for name in ("weight", "bias", "centre"))
+
+    def outputs(features: Tensor, read: Tensor, maps: list[Tensor]) -> Outputs:
+        return Outputs(torch.addmm(bias, read, weight.T), features - centre, maps)
+
+    if folder and job.settings["views"]:
+        views = StoredViews(folder)
+
+        def stored(batch: Batch) -> Outputs:
+            seen = batch.fetch(views.seen)
+            return outputs(seen, seen.lerp(batch.fetch(views.mean), average) if average else seen, [])
+
+        return stored
+    passes = len(images) * job.settings["schedule"]["epochs"]
+    frozen = FrozenTeacher(load(job, f"teacher{suffix}"), about, machine, images, passes, job)
+    if not layers:
+        run = frozen.fastest
+        return lambda batch: outputs(features := run(batch.images(frozen.network.size)), features, [])
+    with frozen.precision():
+        tap = Tap(frozen.in_torch, layers, before_relu)
+
+    def tapped(batch: Batch) -> Outputs:
+        with frozen.precision():
+            seen = tap(batch.images(frozen.network.size), only_maps=not folder)  # stage one needs no more
+        return outputs(seen.logits, seen.logits, seen.maps) if folder else seen
+
+    return tapped

@@ -16,7 +16,9 @@ def decide(graph: Graph) -> None:
         "vertical": asked.flips in ("vertical", "both"),
         "colour": asked.colour,
     }
-    evidence = graph.settle(_probe(graph)) if None in stated.values() else {}
+    evidence = {}
+    if None in stated.values():  # a sweep's first cell decides for all, so that they share a teacher
+        evidence = graph.settle(graph.memo.once(("probe", graph.stages["data"].id), lambda: _probe(graph)))
     used = graph.augmentation = {name: evidence[name]["safe"] if on is None else on for name, on in stated.items()}
     graph.recipe["augment"] = ", ".join(_WORDS[name] for name in used if used[name]) or "none"
     if refused := [_WORDS[name] for name in used if stated[name] is None and not used[name]]:
@@ -36,5 +38,7 @@ def _probe(graph: Graph) -> Stage:
     used = min(images, graph.images["train"])
     asked = Training(epochs=min(8, round(2 * images / used)), batch_size=max(2, min(32, used // 4)))
     settings = {"blueprint": blueprint, "pretrained": pretrained, "flops": flops, "images": used}
-    settings["schedule"] = graph.defaults.schedule(asked, flops, used, pretrained, seed=0)
+    settings["schedule"] = graph.defaults.schedule(
+        asked, {"flops": flops, "convolutional": True}, used, pretrained, seed=0
+    )
     return Stage("augment", "resolve:augment", settings, graph.named("data"))

@@ -13,7 +13,7 @@ from kdpipe.specs.recipe import PHOTO_SIDE
 
 def _decoding(spec: Spec, *splits: str) -> Json:
     data = spec.data
-    sizes = [[PHOTO_SIDE] * 2, *filter(None, (data.image_size, spec.teacher.image_size))]
+    sizes = [[PHOTO_SIDE] * 2, *filter(None, (data.image_size, *(each.image_size for each in spec.teachers)))]
     height, width = data.image_size or (1, 1)
     return {
         "largest": [max(sides) for sides in zip(*sizes, strict=True)],
@@ -29,24 +29,33 @@ def read(graph: Graph) -> None:
     data = graph.settle(Stage("data", "data:main", content | _decoding(spec, "val", "test"), context=context))
     graph.images |= data["images"]
     graph.notes += notes.problems(data)
-    _check_recall_gates(spec, data)
+    check_recall_gates(spec, dict(zip(data["classes"], data["counts"]["test"], strict=True)))
 
     def read_other(name: str, setting: str, listed: tuple[Json, Json], decoding: Json) -> Json:
         facts = graph.settle(Stage(name, "data:extra", listed[0] | decoding, graph.named("data"), context=listed[1]))
         graph.notes += [f"{setting}: {note}" for note in notes.problems(facts)]
         return facts
 
-    if spec.data.unlabeled and spec.needs_teacher:
+    if spec.data.unlabeled and graph.needs_teacher:
         listed, decoding = graph.inputs.unlabeled(spec.data.unlabeled), _decoding(spec) | {"shape": data["shape"]}
         graph.images["unlabeled"] = read_other("unlabeled", "data.unlabeled", listed, decoding)["images"]["train"]
-    if spec.teacher.data and spec.needs_teacher:
-        read_other("teacher_data", "teacher.data", graph.inputs.teacher_data(spec.teacher.data), _decoding(spec, "val"))
+    for suffix, asked in graph.members.items():
+        if asked.data:
+            listed = graph.inputs.teacher_data(asked.data)
+            read_other(f"teacher_data{suffix}", "teacher.data", listed, _decoding(spec, "val"))
 
 
-def _check_recall_gates(spec: Spec, data: Json) -> None:
-    classes, asked = data["classes"], spec.gates.min_recall
+def read_test_only(graph: Graph) -> None:
+    content, context = graph.inputs.test_only()
+    data = graph.settle(Stage("data", "data:main", content | _decoding(graph.spec), context=context))
+    graph.images |= data["images"]
+    graph.notes += notes.problems(data)
+
+
+def check_recall_gates(spec: Spec, tested: dict[str, int]) -> None:
+    """`tested` counts each class's test images."""
+    classes, asked = list(tested), spec.gates.min_recall
     names = list(asked) if isinstance(asked, dict) else [] if asked is None else classes
-    tested = dict(zip(classes, data["counts"]["test"], strict=True))
     if unknown := [name for name in names if name not in tested]:
         raise InputError(f'gates.min_recall: there is no class "{unknown[0]}".{did_you_mean(unknown[0], classes)}')
     if missing := [name for name in names if not tested[name]]:
@@ -55,7 +64,7 @@ def _check_recall_gates(spec: Spec, data: Json) -> None:
 
 def plan_frames(graph: Graph) -> None:
     stored = graph.facts["data"]["shape"]
-    shape = [*graph.about("student")["blueprint"]["size"], stored[2]]
+    shape = [*graph.about("student")["blueprint"]["size"], graph.channels]
     if shape != stored:
         settings, context = {"shape": shape, "fit": graph.spec.data.fit}, graph.stages["data"].context
         disk = (graph.images["val"] + graph.images["test"]) * math.prod(shape)

@@ -1,11 +1,13 @@
 """Turns the user's files into what a key can hold: digests of their content."""
 
+from collections.abc import Callable, Hashable
 from pathlib import Path
+from typing import Any, TypeVar
 
 from pydantic import BaseModel, ConfigDict, PositiveFloat, ValidationError
 
 from kdpipe import limits
-from kdpipe.data.listing import Listing
+from kdpipe.data.listing import Listing, short_name
 from kdpipe.data.sources import list_source, list_unlabeled
 from kdpipe.errors import InputError
 from kdpipe.files import Json, digest_of
@@ -14,6 +16,8 @@ from kdpipe.specs.catalog import model_kind
 from kdpipe.specs.load import parse, read_text
 from kdpipe.specs.model import Data
 from kdpipe.specs.user_code import imports_digest
+
+T = TypeVar("T")
 
 
 class _Timing(BaseModel):
@@ -36,10 +40,23 @@ def device_timings(path: str) -> Json:
         raise InputError(f"export.device_timings: {path} was not written by `predict.py --benchmark`.") from None
 
 
+class Memo:
+    """What one command has found out already, so that a sweep reads each source once."""
+
+    def __init__(self) -> None:
+        self._known: dict[Hashable, Any] = {}
+
+    def once(self, key: Hashable, compute: Callable[[], T]) -> T:
+        if key not in self._known:
+            self._known[key] = compute()
+        known: T = self._known[key]
+        return known
+
+
 class Inputs:
-    def __init__(self, data: Data, store: Store, others: list[str | None]) -> None:
+    def __init__(self, data: Data, store: Store, others: list[str | None], memo: Memo) -> None:
         """`others` are further sources, which may lie inside the main one."""
-        self.data, self.store = data, store
+        self.data, self.store, self._memo = data, store, memo
         self.files: dict[str, str] = {}
         self.notes: list[str] = []
         self.kind = ""
@@ -47,7 +64,7 @@ class Inputs:
         self._skip = frozenset([store.root.resolve(), *(Path(path).resolve() for path in nested if path)])
 
     def file(self, path: str) -> str:
-        digest = self.store.digests.of(path)
+        digest = self._memo.once(("file", path), lambda: self.store.digests.of(path))
         if digest == "unreadable":
             raise InputError(f"Cannot read {path}.")
         self.files[digest] = path
@@ -59,28 +76,57 @@ class Inputs:
         if kind != "source":
             return {"model": f"{self.file(name)}.onnx" if kind == "onnx" else name, "imports": ""}
         path, _, factory = name.rpartition(":")
-        return {"model": f"{self.file(path)}.py:{factory}", "imports": imports_digest(Path(path))}
+        imports = self._memo.once(("imports", path), lambda: imports_digest(Path(path)))
+        return {"model": f"{self.file(path)}.py:{factory}", "imports": imports}
 
     def _list(self, path: str) -> Listing:
         return list_source(Path(path), self.data.columns.model_dump(), self.data.class_folders, self._skip)
 
     def main(self) -> tuple[Json, Json]:
-        listing = self._list(self.data.path)
-        self.kind = listing.kind
-        for split, path in (("val", self.data.val), ("test", self.data.test)):
-            if path:
-                listing.entries += [entry._replace(split=split) for entry in self._list(path).entries]
-        return self._keyed(listing, self.data.path)
+        def listing() -> Listing:
+            found = self._list(self.data.path or "")
+            for split, path in (("val", self.data.val), ("test", self.data.test)):
+                if path:
+                    found.entries += [entry._replace(split=split) for entry in self._list(path).entries]
+            return found
+
+        return self._keyed("main", listing, self.data.path or "")
+
+    def test_only(self) -> tuple[Json, Json]:
+        """A source's test split or, if it has no splits, all of it. No other image is opened, even to be hashed."""
+        path = self.data.test or self.data.path or ""
+
+        def listing() -> Listing:
+            found = self._list(path)
+            tested = [entry for entry in found.entries if entry.split == "test" or not entry.split]
+            if any(entry.split == "test" for entry in tested):
+                tested = [entry for entry in tested if entry.split or entry.format != "image"]
+            if not any(entry.label not in ("labels", "names") or entry.format == "image" for entry in tested):
+                raise InputError(f"{path} has no test split, and a data-free run may open no other.")
+            unsplit = not self.data.test and any(entry.format == "image" and not entry.split for entry in tested)
+            note = "data.path has no splits, so it is all for testing. If the teacher learnt from it, scores flatter."
+            return Listing(found.kind, tested, found.notes + [note] * unsplit)
+
+        settings, context = self._keyed("test", listing, path)
+        return settings | {"test_only": True}, {"source": context["source"] | {"test_only": True}}
 
     def teacher_data(self, path: str) -> tuple[Json, Json]:
-        return self._keyed(self._list(path), path)
+        return self._keyed("teacher", lambda: self._list(path), path)
 
     def unlabeled(self, path: str) -> tuple[Json, Json]:
-        return self._keyed(list_unlabeled(Path(path), self._skip), path)
+        return self._keyed("unlabeled", lambda: list_unlabeled(Path(path), self._skip), path)
 
-    def _keyed(self, listing: Listing, path: str) -> tuple[Json, Json]:
+    def _keyed(self, role: str, list_it: Callable[[], Listing], path: str) -> tuple[Json, Json]:
         """What goes into the key, and the listing for the stage to read. Names and places stay out of the key."""
+        reading = self.data.model_dump_json(include={"val", "test", "columns", "class_folders"})
+        listing, settings, context = self._memo.once(
+            (role, path, reading, self._skip), lambda: self._digested(list_it(), path)
+        )
         self.notes += listing.notes
+        self.kind = self.kind or listing.kind
+        return settings, context
+
+    def _digested(self, listing: Listing, path: str) -> tuple[Listing, Json, Json]:
         digest = self.store.digests.of
         rows = [(digest(e.path, limits.IMAGE_FILE_BYTES if e.format == "image" else None), *e) for e in listing.entries]
         rows.sort(key=lambda row: (row[0], row[2:], row[1]))
@@ -92,4 +138,5 @@ class Inputs:
         if any(row[-1] == "parquet" for row in rows):
             settings["columns"] = digest_of(columns)
         root = path if Path(path).is_dir() else str(Path(path).parent)
-        return settings, {"source": {"entries": rows, "columns": columns, "root": root}}
+        names = digest_of([short_name(row[1], root) for row in rows])
+        return listing, settings, {"source": {"entries": rows, "columns": columns, "root": root, "names": names}}

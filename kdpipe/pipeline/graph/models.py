@@ -7,45 +7,103 @@ from kdpipe.files import Json
 from kdpipe.pipeline.graph import budget
 from kdpipe.pipeline.graph.state import Graph, timing_conditions
 from kdpipe.pipeline.stage import Stage
-from kdpipe.specs.catalog import architecture, model_kind
+from kdpipe.specs import sizes
+from kdpipe.specs.catalog import architecture, family, model_kind
+from kdpipe.specs.model import Paired, Teacher
 from kdpipe.specs.recipe import is_published
+
+_UNSAID = ("data_mean", "data_std", "mean", "std", "weights", "pretrained", "named", "like_teacher")
 
 
 def resolve(graph: Graph) -> None:
-    spec, defaults = graph.spec, graph.defaults
-    common = {"classes": len(graph.facts["data"]["classes"]), "interface": graph.interface}
-    names = {"teacher": spec.teacher.model or defaults.effort.teacher}
-    model = spec.student.model or defaults.effort.student
+    spec, defaults, data = graph.spec, graph.defaults, graph.facts["data"]
+    common = {"classes": len(data["classes"]), "interface": graph.interface}
+    names = {f"teacher{suffix}": asked.model or defaults.effort.teacher for suffix, asked in graph.members.items()}
+    wishes = {f"teacher{suffix}": _teacher_wish(graph, suffix, names[f"teacher{suffix}"]) for suffix in graph.members}
+    model = _student_model(graph)
     names["student"], size = _automatic(graph, common) if model == "auto" else (model, defaults.student_size(model))
-    pretrained = is_published(names["student"]) and spec.student.pretrained is not False
-    settings = {
-        "student": _wish(graph, names["student"], size) | {"pretrained": pretrained},
-        "teacher": _teacher_wish(graph, names["teacher"]) if spec.needs_teacher else None,
-        "init": spec.init and spec.init.model_dump(include={"method", "teacher_layers", "student_layers"}),
-    }
-    graph.settle(Stage("resolve", "resolve:models", common | settings))
-    origins = {"teacher": spec.teacher.origin, "student": "pretrained" if pretrained else "from scratch"}
+    names |= {f"companion_{number}": name for number, name in enumerate(_companions(graph, names["student"]), 1)}
+    for role in names.keys() - wishes.keys():
+        pretrained = is_published(names[role]) and spec.student.pretrained is not False
+        own_size = defaults.student_size(names[role]) if spec.method == "projection" else size
+        wishes[role] = _wish(graph, names[role], own_size, data) | {"pretrained": pretrained}
+    if spec.init and spec.init.grows:
+        wishes["student"] |= {"like_teacher": True, "size": None}
+    pairing = {"init": _pairing(spec.init, spec.init.method)} if spec.init and not spec.init.grows else {}
+    if "maps" in graph.objective.needs:
+        pairing["distill"] = _pairing(spec.distill, spec.method.rpartition(":")[2]) | {"spatial": True}
+    _settle(graph, names, wishes, common | {"pairing": pairing, "cuts": spec.method == "rocket"})
+
+
+def resolve_without_data(graph: Graph) -> None:
+    spec, asked = graph.spec, graph.spec.teachers[0]
+    assert asked.model
+    if model_kind(asked.model) == "source" and not asked.image_size:
+        raise InputError("teacher: without images, nothing shows its input size. Give teacher.image_size.")
+    student = spec.student.model or sizes.smaller(asked.model) or graph.defaults.effort.student
+    names = {"teacher": asked.model, "student": student}
+    blank = {"classes": [None, None], "shape": [0, 0, 1], "mean": None, "std": None}
+    its = _asked_of(graph, asked, _wish(graph, asked.model, [28 if family(asked.model) == "mlp" else 32] * 2, blank))
+    own = _wish(graph, names["student"], spec.data.image_size, blank) | {"like_teacher": True, "classes": None}
+    own["pretrained"] = is_published(names["student"]) and spec.student.pretrained is not False
+    interface = spec.export.model_dump(include={"opset", "input", "batch"}) | {"fit": spec.data.fit}
+    _settle(graph, names, {"teacher": its, "student": own}, {"interface": interface, "pairing": {}, "cuts": False})
+
+
+def _settle(graph: Graph, names: dict[str, str], wishes: Json, settings: Json) -> None:
+    graph.settle(Stage("resolve", "resolve:models", settings | wishes | {"roles": list(names)}))
     for role, name in names.items():
-        if about := graph.about(role):
-            shown = graph.model_names[role] = Path(name).name if model_kind(name) in ("source", "onnx") else name
-            (height, width), millions = about["blueprint"]["size"], about["parameters"] / 1e6
-            graph.recipe[role] = f"{shown}, {origins[role]}, {height} x {width} px, {millions:.2f}M parameters"
+        about, member = graph.about(role), graph.members.get(role.removeprefix("teacher"))
+        origin = member.origin if member else "pretrained" if wishes[role]["pretrained"] else "from scratch"
+        shown = graph.model_names[role] = Path(name).name if model_kind(name) in ("source", "onnx") else name
+        (height, width), millions = about["blueprint"]["size"], about["parameters"] / 1e6
+        graph.recipe[role] = f"{shown}, {origin}, {height} x {width} px, {millions:.2f}M parameters"
+    size, asked_size = graph.about("student")["blueprint"]["size"], graph.spec.data.image_size
+    if asked_size and size != asked_size:
+        raise InputError(f"A grown student keeps its teacher's input size, {size}. Remove data.image_size.")
     _check_device_timings(graph)
 
 
-def _wish(graph: Graph, model: str, size: list[int], source: str = "data") -> Json:
+def _pairing(block: Paired, method: str) -> Json:
+    return block.model_dump(include={"teacher_layers", "student_layers"}) | {"method": method}
+
+
+def _student_model(graph: Graph) -> str:
+    spec, asked, first = graph.spec, graph.spec.student.model, graph.spec.teachers[0]
+    if spec.init and spec.init.grows:
+        return sizes.grown(first.model or graph.defaults.effort.teacher, asked, spec.init.method)
+    if spec.method == "projection":
+        return asked if asked and family(asked) == "projection" else "projection_net"
+    if spec.method == "born_again" and not asked and first.model and not first.is_onnx:
+        return first.model
+    return asked or graph.defaults.effort.student
+
+
+def _companions(graph: Graph, student: str) -> list[str]:
+    spec, options = graph.spec, graph.objective.options
+    if spec.method == "projection":
+        ordinary = None if spec.student.model in (student, "auto") else spec.student.model
+        if ordinary and not options["trainer"]:
+            graph.notes.append(f"projection delivers a {student}, so student.model serves as its trainer.")
+        return [options["trainer"] or ordinary or "cifar_resnet8"]
+    return options.get("peers") or [student] if spec.method in ("mutual", "rocket") else []
+
+
+def _wish(graph: Graph, model: str, size: list[int] | None, data: Json) -> Json:
     """What the resolve stage is asked to make a blueprint of."""
-    data = graph.facts[source]
-    wish: Json = dict.fromkeys(("data_mean", "data_std", "mean", "std", "weights", "pretrained", "named"))
+    wish: Json = dict.fromkeys(_UNSAID)
     wish |= {"size": size, "usual_size": size, "classes": len(data["classes"]), "channels": data["shape"][2]}
     if not is_published(model):
         wish |= {"data_mean": data["mean"], "data_std": data["std"]}
     return wish | graph.inputs.model(model)
 
 
-def _teacher_wish(graph: Graph, model: str) -> Json:
-    asked, source = graph.spec.teacher, graph.teacher_data
-    wish = _wish(graph, model, graph.defaults.teacher_size(model, graph.facts[source]), source)
+def _teacher_wish(graph: Graph, suffix: str, model: str) -> Json:
+    asked, data = graph.members[suffix], graph.facts[graph.teacher_data(suffix)]
+    return _asked_of(graph, asked, _wish(graph, model, graph.defaults.teacher_size(asked, model, data), data))
+
+
+def _asked_of(graph: Graph, asked: Teacher, wish: Json) -> Json:
     wish |= {"size": asked.image_size, "mean": asked.mean, "std": asked.std}
     wish |= {"pretrained": asked.origin == "pretrained", "weights": asked.weights and graph.inputs.file(asked.weights)}
     return wish | ({"classes": len(asked.classes), "named": True} if asked.classes else {})
@@ -55,7 +113,9 @@ def _automatic(graph: Graph, common: Json) -> tuple[str, list[int]]:
     gates, export = graph.spec.gates, graph.spec.export
     int8 = export.int8 is True or (export.int8 and gates.max_size_mb)
     settings = {
-        "candidates": [_wish(graph, each["model"], each["size"]) for each in graph.defaults.candidates()],
+        "candidates": [
+            _wish(graph, each["model"], each["size"], graph.facts["data"]) for each in graph.defaults.candidates()
+        ],
         "other_precision": "fp16" if export.fp16 else "int8" if int8 else None,
     }
     measured = graph.settle(Stage("budget", "resolve:budget", common | timing_conditions() | settings, alone=True))

@@ -1,56 +1,130 @@
 """The init, distill and baseline stages."""
 
+from kdpipe.errors import InputError
 from kdpipe.files import Json
+from kdpipe.pipeline.graph import teacher
 from kdpipe.pipeline.graph.state import Graph
-from kdpipe.specs.catalog import METHODS
+from kdpipe.pipeline.stage import Stage
 from kdpipe.specs.model import Init, Training
 
-_ON_LABELS = {"method": "labels", "options": {"smoothing": 0.1}}
 _INIT_SHARE = 0.15
+_WARM_START_PACE = 0.25
+_FOR_THE_GRAPH = ("generations", "peers", "trainer")
+
+
+def _on_labels(smoothing: float = 0.1) -> Json:
+    return {"methods": [{"method": "labels", "options": {"smoothing": smoothing}}]}
 
 
 def plan(graph: Graph) -> None:
-    about = graph.about("student")
-    start = {"blueprint": about["blueprint"], "pretrained": graph.pretrained_student}
-    if graph.spec.init:
-        _plan_init(graph, graph.spec.init, start)
-    _plan_distill(graph, start)
-    if graph.spec.baseline:
+    spec, start = graph.spec, {"blueprint": graph.about("student")["blueprint"], "pretrained": graph.pretrained_student}
+    from_baseline = spec.method == "apprentice" and graph.objective.options["scheme"] == "C"
+    if from_baseline and spec.init:
+        raise InputError("apprentice's scheme C starts from the baseline, so it cannot also start from init.")
+    if spec.init:
+        _plan_init(graph, spec.init, start)
+    if from_baseline:
+        _plan_baseline(graph, start)
+    if spec.method == "born_again":
+        _plan_generations(graph, start)
+    else:
+        _plan_distill(graph, "distill", start, graph.stages.get("baseline") or graph.stages.get("init"), graph.teachers)
+    if spec.baseline and not from_baseline:
         _plan_baseline(graph, start)
 
 
-def _schedule(graph: Graph, asked: Training, images: int, share: float = 1) -> Json:
-    flops = graph.about("student")["flops"]
-    return graph.defaults.schedule(asked, flops, images, graph.pretrained_student, graph.spec.seed, share)
-
-
 def _plan_init(graph: Graph, asked: Init, start: Json) -> None:
-    pairs, schedule = graph.facts["resolve"]["pairs"], _schedule(graph, asked, graph.transfer_images, _INIT_SHARE)
-    settings = start | {"method": asked.method, "pairs": pairs, "schedule": schedule}
-    inputs = graph.named("data", "unlabeled", teacher=graph.final_teacher)
-    graph.add_training("init", "student:initialise", settings, inputs)
-    graph.recipe["init"] += "; " + ", ".join(f"{its['name']} to {own['name']}" for its, own in pairs)
-
-
-def _plan_distill(graph: Graph, start: Json) -> None:
-    spec, settings = graph.spec, start | _ON_LABELS | {"schedule": graph.student_schedule}
-    inputs = graph.named("data", "init", frames=graph.frames)
-    if not METHODS[spec.distill.method].needs_teacher:
-        graph.add_training("distill", "student:train", settings, inputs)
+    inputs, about = graph.named("data", teacher=graph.final_teacher()), graph.about("student")
+    settings: Json
+    if asked.grows:
+        settings = start | {"method": asked.method, "columns": graph.stages["targets"].settings["columns"]}
+        graph.add(Stage("init", "student:grow", settings | {"seed": graph.spec.seed}, inputs, seconds=1))
+        graph.recipe["init"] = f"{asked.method}, from the teacher"
         return
-    options, views = graph.defaults.distill_options(), graph.stages["targets"].settings["views"]
-    to_beat = graph.facts.get("augment", {}).get("balanced_accuracy", 0)
-    settings |= {"method": spec.distill.method, "options": options, "views": views}
-    settings["fallback"] = None if spec.teacher.model else _ON_LABELS | {"to_beat": to_beat}
-    inputs |= graph.named("targets", "unlabeled", teacher=None if views else graph.final_teacher)
-    graph.add_training("distill", "student:train", settings, inputs)
-    graph.recipe["distill"] += "; temperature {temperature:g}, alpha {alpha:g}, features {features:g}".format(**options)
+    schedule = graph.schedule(asked, graph.transfer_images, _INIT_SHARE)
+    pairs = graph.facts["resolve"]["pairs"]["init"]
+    settings = start | {"methods": [{"method": asked.method, "options": {}}], "needs": ["maps"], "pairs": pairs}
+    inputs |= graph.named("unlabeled")
+    graph.add_training("init", "student:initialise", settings | {"schedule": schedule}, inputs, about, asked.method)
+    graph.recipe["init"] += f"; {_in_words(pairs)}"
+
+
+def _in_words(pairs: list[list[Json]]) -> str:
+    return ", ".join(f"{its['name']} to {own['name']}" for its, own in pairs)
+
+
+def _plan_distill(graph: Graph, name: str, start: Json, init: Stage | None, teachers: Json, seed_step: int = 0) -> None:
+    """`teachers` are facts by the suffix of their stages."""
+    spec, objective, schedule = graph.spec, graph.objective, dict(graph.student_schedule)
+    schedule |= {"seed": schedule["seed"] + seed_step, "average": spec.distill.weight_average}
+    if init and init.task != "student:initialise" and not spec.distill.lr:  # it has learnt the task already
+        schedule["lr"] *= _WARM_START_PACE
+    methods = [
+        part | {"options": {key: value for key, value in part["options"].items() if key not in _FOR_THE_GRAPH}}
+        if "imports" not in part
+        else part
+        for part in objective.parts
+    ]
+    settings: Json = start | {"methods": methods, "schedule": schedule} | _companions(graph)
+    inputs = graph.named("data", frames=graph.frames, init=init)
+    if objective.needs:
+        roles = dict(zip(teachers, graph.teachers, strict=True))
+        views = graph.stages[f"targets{next(iter(teachers))}"].settings["views"]
+        pairs = graph.facts["resolve"]["pairs"].get("distill", [])
+        settings |= {"needs": sorted(objective.needs), "views": views, "pairs": pairs}
+        settings |= {"view_average": spec.distill.view_average if views else 0, "fallback": _fallback(graph)}
+        for suffix, role in roles.items():
+            targets = inputs[f"targets{role}"] = graph.stages[f"targets{suffix}"]
+            if not views or "network" in objective.needs:
+                inputs[f"teacher{role}"] = targets.inputs["teacher"]
+        inputs |= graph.named("unlabeled")
+        teachers = {role: teachers[suffix] for suffix, role in roles.items()}
+    words = " + ".join(objective.words)
+    graph.add_training(name, "student:train", settings, inputs, graph.about("student"), words, teachers=teachers)
+    if settings.get("pairs"):
+        graph.recipe[name] += f"; {_in_words(settings['pairs'])}"
+
+
+def _fallback(graph: Graph) -> Json | None:
+    """Only the default recipe gives up on its teacher."""
+    spec = graph.spec
+    if spec.teachers[0].model or spec.method != "kd" or spec.distill.add:
+        return None
+    return _on_labels() | {"to_beat": graph.facts.get("augment", {}).get("balanced_accuracy", 0)}
+
+
+def _companions(graph: Graph) -> Json:
+    companions = []
+    for role in graph.companions:
+        about, pretrained = graph.about(role), graph.stages["resolve"].settings[role]["pretrained"]
+        asked = graph.spec.distill.model_copy(update={"epochs": graph.student_schedule["epochs"]})
+        lr = graph.defaults.schedule(asked, about, graph.transfer_images, pretrained, 0)["lr"]
+        pace = round(lr / graph.student_schedule["lr"], 3)
+        companions.append({"blueprint": about["blueprint"], "pretrained": pretrained, "pace": pace})
+    return {"companions": companions} if companions else {}
+
+
+def _plan_generations(graph: Graph, start: Json) -> None:
+    """Generation 0 is the teacher. A stage's key does not say whether it is the last, so one more trains only that."""
+    about, count, teachers = graph.about("student"), graph.objective.options["generations"], graph.teachers
+    reading = {"origin": "trained", "check": False}
+    if not graph.members:
+        settings = start | _on_labels(0.0) | {"schedule": graph.student_schedule}
+        graph.add_training("teacher", "student:train", settings, graph.named("data", frames=graph.frames), about)
+        teacher.plan_targets(graph, "", graph.stages["teacher"], about, reading)
+        teacher.plan_test(graph, "", graph.stages["teacher"], about, graph.stages["targets"].settings["columns"])
+    for number in range(1, count + 1):
+        name = "distill" if number == count else f"distill_{number}"
+        _plan_distill(graph, name, start, graph.stages.get("init") if number == 1 else None, teachers, number << 20)
+        if number < count:
+            teacher.plan_targets(graph, f"_{number}", graph.stages[name], about, reading)
+            teachers = {f"_{number}": about}
 
 
 def _plan_baseline(graph: Graph, start: Json) -> None:
     distill = graph.spec.distill
     # Unlabelled images make the student's epochs longer, so the baseline gets the number that suits its own data.
     epochs = distill.epochs if "unlabeled" in graph.stages else graph.student_schedule["epochs"]
-    schedule = _schedule(graph, Training(epochs=epochs, batch_size=distill.batch_size), graph.images["train"])
-    inputs = graph.named("data", frames=graph.frames)
-    graph.add_training("baseline", "student:train", start | _ON_LABELS | {"schedule": schedule}, inputs)
+    schedule = graph.schedule(Training(epochs=epochs, batch_size=distill.batch_size), graph.images["train"])
+    settings, inputs = start | _on_labels() | {"schedule": schedule}, graph.named("data", frames=graph.frames)
+    graph.add_training("baseline", "student:train", settings, inputs, graph.about("student"))

@@ -1,10 +1,10 @@
-"""The teacher, finetune and targets stages."""
+"""The teacher, finetune, targets and teacher_test stages. Later members of an ensemble add _2, _3 and so on."""
 
 from kdpipe.errors import InputError, some
 from kdpipe.files import Json
 from kdpipe.pipeline.graph.state import Graph
 from kdpipe.pipeline.stage import Stage
-from kdpipe.specs.catalog import METHODS, model_kind
+from kdpipe.specs.catalog import family, model_kind
 from kdpipe.specs.recipe import is_published
 
 _CHEAP_PASSES_FLOPS = 5e12
@@ -12,19 +12,28 @@ _VIEWS_FOR_A_HEAD = 3
 
 
 def plan(graph: Graph) -> None:
-    columns = _columns(graph)
-    adapts = columns is None or bool(graph.spec.finetune)
-    if adapts:
-        _require_adaptable(graph)
-    _plan_origin(graph, columns)
-    shared_views = _plan_finetune(graph) if adapts else 0
-    _plan_targets(graph, None if adapts else columns, shared_views)
+    spec = graph.spec
+    if not graph.needs_teacher and ("teacher" in spec.model_fields_set or spec.data.unlabeled):
+        graph.notes.append(f'"{spec.method}" needs no teacher, so it and unlabelled images are skipped.')
+    for suffix, asked in graph.members.items():
+        columns = _columns(graph, suffix)
+        adapts = columns is None or bool(spec.finetune)
+        if adapts:
+            _require_adaptable(graph, suffix)
+        plan_origin(graph, suffix, columns)
+        shared_views = _plan_finetune(graph, suffix) if adapts else 0
+        # A teacher that the user did not choose is no mistake of theirs: the student falls back on the labels.
+        reading: Json = {"origin": "adapted" if adapts else asked.origin, "check": asked.check and bool(asked.model)}
+        reading |= {"columns": columns} if columns and not adapts else {}
+        source, about = graph.final_teacher(suffix), graph.about(f"teacher{suffix}")
+        plan_targets(graph, suffix, source, about, reading, shared_views)
+        plan_test(graph, suffix, source, about, graph.stages[f"targets{suffix}"].settings["columns"])
 
 
-def _columns(graph: Graph) -> list[int] | None:
+def _columns(graph: Graph, suffix: str) -> list[int] | None:
     """Which of the teacher's outputs stands for each of the data's classes; None if it must be adapted."""
-    asked, about, classes = graph.spec.teacher, graph.about("teacher"), graph.facts["data"]["classes"]
-    trained_on = graph.facts[graph.teacher_data]["classes"]
+    asked, about, classes = graph.members[suffix], graph.about(f"teacher{suffix}"), graph.facts["data"]["classes"]
+    trained_on = graph.facts[graph.teacher_data(suffix)]["classes"]
     names = trained_on if asked.origin == "trained" else asked.classes or about["labels"]
     if names is None:  # its answers on validation images will have to confirm the order
         same_count = asked.origin == "weights" and about["blueprint"]["classes"] == len(classes)
@@ -35,9 +44,9 @@ def _columns(graph: Graph) -> list[int] | None:
     return [numbers[name] for name in classes] if numbers.keys() >= set(classes) else None
 
 
-def _require_adaptable(graph: Graph) -> None:
-    blueprint, classes = graph.about("teacher")["blueprint"], graph.facts["data"]["classes"]
-    is_onnx = model_kind(blueprint["model"]) == "onnx"
+def _require_adaptable(graph: Graph, suffix: str) -> None:
+    blueprint, classes = graph.about(f"teacher{suffix}")["blueprint"], graph.facts["data"]["classes"]
+    is_onnx = graph.members[suffix].is_onnx
     if is_onnx or graph.spec.finetune is False:
         raise InputError(
             f"The teacher's {blueprint['classes']} outputs are not the data's {len(classes)} classes "
@@ -46,72 +55,82 @@ def _require_adaptable(graph: Graph) -> None:
         )
 
 
-def _plan_origin(graph: Graph, columns: list[int] | None) -> None:
-    asked, about = graph.spec.teacher, graph.about("teacher")
+def plan_origin(graph: Graph, suffix: str, columns: list[int] | None) -> None:
+    name = f"teacher{suffix}"
+    asked, about = graph.members[suffix], graph.about(name)
     settings, disk = {"blueprint": about["blueprint"]}, 4 * about["parameters"]
     if asked.origin == "pretrained":
-        graph.add(Stage("teacher", "teacher:pretrained", settings, seconds=2, disk=disk))
+        graph.add(Stage(name, "teacher:pretrained", settings, seconds=2, disk=disk))
     elif asked.origin == "weights":
-        model = about["blueprint"]["model"]
-        own_code = model_kind(model) == "source"
-        size = not asked.image_size and (own_code or model.startswith("cifar_resnet"))
-        normalisation = not (asked.mean or is_published(model) or about["labels"])
+        model, grows = about["blueprint"]["model"], graph.spec.init and graph.spec.init.grows
+        any_size = model_kind(model) == "source" or family(model) == "resnet"
+        size = any_size and not (asked.image_size or grows or about["prepared"])
+        normalisation = not (asked.mean or is_published(model) or about["labels"] or about["prepared"])
         settings["weights"] = asked.weights and graph.inputs.file(asked.weights)
         settings["unstated"] = {"columns": columns, "size": size, "normalisation": normalisation}
         inputs = graph.named("data") if columns and (size or normalisation) else {}
-        graph.add(Stage("teacher", "teacher:from_file", settings, inputs, disk=disk))
+        graph.add(Stage(name, "teacher:from_file", settings, inputs, disk=disk))
     else:
-        data = graph.facts[graph.teacher_data]
+        source = graph.teacher_data(suffix)
         settings["schedule"] = graph.defaults.schedule(
-            asked, about["flops"], data["images"]["train"], False, asked.seed
+            asked, about, graph.facts[source]["images"]["train"], False, asked.seed
         )
         # Keyed on the pixels it learns from, so that a change to the main data need not retrain it.
-        settings["data"] = data["fingerprint"]
-        graph.add_training("teacher", "teacher:trained", settings, {}, uses={"data": graph.stages[graph.teacher_data]})
+        settings["data"] = graph.facts[source]["fingerprint"]
+        graph.add_training(name, "teacher:trained", settings, {}, about, uses={"data": graph.stages[source]})
 
 
-def _plan_finetune(graph: Graph) -> int:
+def _affordable_views(graph: Graph, images: int) -> int:
+    flops = sum(about["flops"] for about in graph.teachers.values())
+    return graph.defaults.views(flops, images, graph.augmentation)
+
+
+def _plan_finetune(graph: Graph, suffix: str) -> int:
     """Returns how many views' features it leaves for the targets stage."""
-    about, images, defaults = graph.about("teacher"), graph.images["train"], graph.defaults
-    layers, inputs = defaults.finetune_layers(about), graph.named("teacher", "data")
+    name, asked, about = f"finetune{suffix}", graph.members[suffix], graph.about(f"teacher{suffix}")
+    images, inputs = graph.images["train"], graph.named("data", teacher=graph.stages[f"teacher{suffix}"])
+    layers = graph.defaults.finetune_layers(asked, about)
+    views = 1 if layers == "all" else min(_affordable_views(graph, images), _VIEWS_FOR_A_HEAD)
+    settings: Json = {"layers": layers, "views": views, "augmentation": graph.augmentation}
     if layers != "head":
-        settings: Json = {"layers": layers, "views": 1, "schedule": defaults.finetune_schedule(about["flops"], images)}
-        graph.add_training("finetune", "teacher:finetune", settings, inputs)
+        settings["schedule"] = graph.defaults.finetune_schedule(asked, about, images)
+        graph.add_training(name, "finetune:finetune", settings, inputs, about)
         return 0
-    views = min(defaults.views(about["flops"], images, graph.augmentation), _VIEWS_FOR_A_HEAD)
-    graph.recipe["finetune"] = f"a new head, fitted on {views} views"
-    settings = {"layers": layers, "views": views, "augmentation": graph.augmentation}
+    graph.recipe[name] = f"a new head, fitted on {views} views"
     seconds = (views * images + graph.images["val"]) * about["seconds"]
     disk = 4 * (about["parameters"] + views * images * about["width"])
-    graph.add(Stage("finetune", "teacher:finetune", settings, inputs, {}, {"about": about}, seconds=seconds, disk=disk))
+    context = {"about": about}
+    graph.add(
+        Stage(name, "finetune:finetune", settings, inputs, {}, context, parallel=True, seconds=seconds, disk=disk)
+    )
     return views
 
 
 def _stored_views(graph: Graph, shared: int) -> int:
-    asked, flops, images = graph.spec.distill.views, graph.about("teacher")["flops"], graph.transfer_images
-    if asked == "live" or not METHODS[graph.spec.distill.method].needs_teacher:
+    asked, images = graph.spec.distill.views, graph.transfer_images
+    if asked == "live" or graph.objective.is_live or "outputs" not in graph.objective.needs:
         return 0
-    views = asked or graph.defaults.views(flops, images, graph.augmentation)
-    if asked or views * images * flops <= _CHEAP_PASSES_FLOPS:
+    views, flops = asked or _affordable_views(graph, images), sum(a["flops"] for a in graph.teachers.values())
+    # Only stated epochs count here, so that a sweep's students share their targets.
+    if asked or not (epochs := graph.spec.distill.epochs) or views * images * flops <= _CHEAP_PASSES_FLOPS:
         return views
-    return min(views, max(shared, int(graph.student_schedule["epochs"]) // 2, 1))  # a short run gains little from more
+    # A short run gains little from more. An ensemble's members must agree on the number.
+    return min(views, max(shared * (len(graph.members) == 1), epochs // 2, 1))
 
 
-def _plan_targets(graph: Graph, columns: list[int] | None, shared: int) -> None:
-    asked, about, images = graph.spec.teacher, graph.about("teacher"), graph.transfer_images
-    views = _stored_views(graph, shared)
+def plan_targets(graph: Graph, suffix: str, source: Stage, about: Json, reading: Json, shared: int = 0) -> None:
+    """`reading` has the teacher's `origin`, whether to `check` it and, unless they are the data's, its `columns`."""
+    images, views = graph.transfer_images, _stored_views(graph, shared)
     graph.recipe["targets"] = f"{views} stored views of each image" if views else "no stored views"
-    settings = {
-        "views": views,
-        "augmentation": graph.augmentation if views else {},
-        "columns": columns or list(range(len(graph.facts["data"]["classes"]))),
-        "origin": asked.origin if columns else "adapted",
-        # A teacher that the user did not choose is no mistake of theirs: the student falls back on the labels.
-        "check": asked.check and bool(asked.model),
-    }
-    inputs = graph.named("data", teacher=graph.final_teacher) | (graph.named("unlabeled") if views else {})
-    passes = views * images - min(shared, views) * graph.images["train"]
-    seconds, disk = passes * about["seconds"], 4 * views * images * about["width"]
-    graph.add(Stage("targets", "teacher:targets", settings, inputs, {}, {"about": about}, seconds=seconds, disk=disk))
-    inputs, seconds = graph.named("data", teacher=graph.final_teacher), graph.images["test"] * about["seconds"]
-    graph.add(Stage("teacher_test", "teacher:score", {"columns": settings["columns"]}, inputs, {}, {"about": about}, seconds=seconds))
+    settings = {"views": views, "augmentation": graph.augmentation if views else {}}
+    settings |= {"columns": list(range(len(graph.facts["data"]["classes"])))} | reading
+    inputs = graph.named("data", teacher=source) | (graph.named("unlabeled") if views else {})
+    seconds = (views * images - min(shared, views) * graph.images["train"]) * about["seconds"]
+    name, context, disk = f"targets{suffix}", {"about": about}, 4 * views * images * about["width"]
+    graph.add(Stage(name, "teacher:targets", settings, inputs, {}, context, parallel=True, seconds=seconds, disk=disk))
+
+
+def plan_test(graph: Graph, suffix: str, source: Stage, about: Json, columns: list[int]) -> None:
+    inputs, seconds = {"data": graph.labelled, "teacher": source}, graph.images["test"] * about["seconds"]
+    name, settings = f"teacher_test{suffix}", {"columns": columns}
+    graph.add(Stage(name, "teacher:score", settings, inputs, {}, {"about": about}, parallel=True, seconds=seconds))

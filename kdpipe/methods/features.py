@@ -1,0 +1,46 @@
+"""What the methods that compare feature maps share."""
+
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from kdpipe.data.feed import Batch
+from kdpipe.methods.base import Method
+from kdpipe.models.layers import Layer
+
+
+def same_size(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
+    """The larger map is average-pooled to the smaller."""
+    size = (min(first.shape[2], second.shape[2]), min(first.shape[3], second.shape[3]))
+    first, second = (m if m.shape[2:] == size else F.adaptive_avg_pool2d(m, size) for m in (first, second))
+    return first, second
+
+
+class FeatureMethod(Method):
+    @property
+    def pairs(self) -> list[tuple[Layer, Layer]]:
+        return self.teacher.pairs[-self.options.get("pairs", 0) :]
+
+    def maps(self, batch: Batch) -> list[tuple[Tensor, Tensor]]:
+        """For each pair, the student's map and the teacher's."""
+        count = len(self.pairs)
+        targets = self.teacher(batch).maps[-count:]
+        if self.teacher.before_relu and not self.wants_maps_before_relu:  # another method asked for that
+            targets = [m.relu() if its.relu else m for m, (its, _) in zip(targets, self.pairs, strict=True)]
+        return list(zip(self.student(batch).maps[-count:], targets, strict=True))
+
+
+class StageOne(FeatureMethod):
+    """Trains the student only up to its deepest paired layer, through one adapter a pair."""
+
+    def build(self) -> None:
+        self.adapters = nn.ModuleList(self.adapter(own.shape[0], its) for its, own in self.pairs)
+
+    def adapter(self, channels: int, target: Layer) -> nn.Module:
+        raise NotImplementedError
+
+    def adapted(self, batch: Batch) -> tuple[list[Tensor], list[Tensor]]:
+        """The student's adapted maps, and the teacher's."""
+        maps = self._tap(batch.images(self.network.size), only_maps=True).maps
+        return [adapter(own).float() for adapter, own in zip(self.adapters, maps, strict=True)], self.teacher(
+            batch
+        ).maps

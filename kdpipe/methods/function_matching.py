@@ -1,0 +1,16 @@
+"""Function matching (Beyer et al., 2021, arXiv 2106.05237): both networks see the same mixed image."""
+
+from torch import Tensor
+
+from kdpipe.data.feed import Batch
+from kdpipe.methods.base import Losses
+from kdpipe.methods.kd import Softened, soft_target_losses
+
+
+class FunctionMatching(Softened):
+    def objective(self, batch: Batch, progress: Tensor) -> Losses:
+        return super().objective(batch.mixed(), progress)
+
+    def losses(self, batch: Batch, progress: Tensor) -> Losses:
+        soft = soft_target_losses(*self.both_logits(batch), self.options["temperature"])
+        return {"soft targets": self.strength * soft.mean()}

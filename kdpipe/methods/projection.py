@@ -1,0 +1,19 @@
+"""ProjectionNet (Ravi, 2017, arXiv 1708.00630): a net on hash bits learns beside an ordinary one."""
+
+from torch import Tensor
+
+from kdpipe.data.feed import Batch
+from kdpipe.methods.base import Losses, Method, label_losses
+from kdpipe.methods.kd import soft_target_losses
+
+_STRENGTH = 0.1
+
+
+class Projection(Method):
+    def losses(self, batch: Batch, progress: Tensor) -> Losses:
+        (trainer,) = self.companions
+        taught = trainer(batch.images(trainer.size)).float()
+        return {
+            "labels": self.label_loss(batch) + label_losses(taught, batch.labels).mean(),
+            "trainer": _STRENGTH * soft_target_losses(self.student(batch).logits, taught.detach(), 1).mean(),
+        }

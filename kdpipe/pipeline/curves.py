@@ -1,0 +1,37 @@
+"""Training curves for TensorBoard."""
+
+import importlib.util
+from pathlib import Path
+
+from kdpipe.errors import InputError
+from kdpipe.files import Json
+from kdpipe.pipeline.stage import Stage
+
+
+class Curves:
+    """Without a `folder` it writes nothing."""
+
+    def __init__(self, folder: Path | None) -> None:
+        if folder and not importlib.util.find_spec("tensorboard"):
+            raise InputError('--tensorboard needs an extra: pip install "kdpipe[tensorboard]".')
+        self.folder = folder
+
+    def write(self, run: str, stage: Stage, history: list[Json]) -> None:
+        """Adds the epochs that the stage's folder does not hold yet."""
+        if not self.folder or not history:
+            return
+        from tensorboard.summary import Writer
+
+        folder = self.folder / run / f"{stage.name}-{stage.key[:6]}"
+        count = folder / "epochs.txt"
+        if new := history[int(count.read_text() or 0) if count.exists() else 0 :]:
+            writer = Writer(str(folder))
+            for record in new:
+                scalars = {f"loss/{name}": value for name, value in record["losses"].items()}
+                scalars |= {
+                    f"val/{key}": record["val"][key] for key in ("top1", "balanced_accuracy") if "val" in record
+                }
+                for tag, value in scalars.items():
+                    writer.add_scalar(tag, value, record["epoch"])
+            writer.close()
+            count.write_text(str(len(history)))

@@ -1,0 +1,89 @@
+"""Stages of a run without training images."""
+
+import numpy as np
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+from kdpipe.data.build import INDEX
+from kdpipe.data.feed import Rounds
+from kdpipe.data.images import Images
+from kdpipe.data.listing import SPLITS
+from kdpipe.files import Json
+from kdpipe.job import Array, Job
+from kdpipe.methods.base import Teaching
+from kdpipe.methods.dafl import Generative
+from kdpipe.models.build import load, seed_everything
+from kdpipe.models.network import Network
+from kdpipe.tasks.fitting import fresh, method_class, publish
+from kdpipe.training.loop import Trainer
+from kdpipe.training.machine import Machine
+from kdpipe.training.optimizer import Schedule
+
+
+def train(job: Job) -> Json:
+    settings, machine = job.settings, Machine.of(job).for_cost(job.context["flops"])
+    schedule, (part,) = Schedule(**settings["schedule"]), settings["methods"]
+    teacher = machine.place(load(job, "teacher")).requires_grad_(False)
+    options = part["options"] | {"batch_size": schedule.batch_size, "rounds": schedule.epochs * settings["rounds"]}
+    method = method_class(part, job)(fresh(job, settings, schedule.seed), Teaching(network=teacher), options)
+    assert isinstance(method, Generative)
+    rounds = Rounds(settings["rounds"], schedule.batch_size, machine.device)
+    facts = Trainer(method, rounds, schedule, machine, job).run()
+
+    # New images, which the student has not learnt from, as a file would take them.
+    seed_everything(0, machine.device.type)
+    method.generator.train()
+    pixels, labels = [], []
+    with torch.no_grad():
+        for _ in range(-(-settings["samples"] // schedule.batch_size)):
+            images = method.generate(schedule.batch_size).round().clamp(0, 255)
+            labels.append(teacher(images).argmax(1).cpu())
+            sized = F.interpolate(images, method.network.size, mode="bilinear", antialias=True)
+            pixels.append(sized.round().byte().permute(0, 2, 3, 1).cpu())
+    np.savez(job.out / "samples.npz", pixels=torch.cat(pixels), labels=torch.cat(labels))
+    return publish(job, method.network, **facts, distilled=True)
+
+
+def generated(job: Job) -> Json:
+    """A data stage for the export: generated images with the teacher's labels, and any real test images."""
+    classes, counts = job.settings["classes"], dict(job.settings["counts"])
+    test = Images(job.inputs["frames"], "test") if "frames" in job.inputs else None
+    made = sum(counts.values()) - (counts["test"] if test else 0)
+    with np.load(job.inputs["distill"] / "samples.npz") as samples:
+        pixels, labels = samples["pixels"][:made], samples["labels"][:made]
+    if test:
+        numbers = np.array([classes.index(name) for name in job.facts("data")["classes"]])
+        labels, counts["test"] = np.concatenate([labels, numbers[test.labels]]), len(test)
+
+    def block(start: int, stop: int) -> Array:
+        real = [test.pixels(slice(max(0, start - made), stop - made))] if test and stop > made else []
+        return np.concatenate([pixels[start:stop], *real])
+
+    record = np.dtype([("pixels", "u1", pixels.shape[1:])])
+    job.rows(
+        job.out / "images.npy",
+        [len(labels)],
+        record,
+        lambda start, stop: np.frombuffer(block(start, stop).tobytes(), record),
+        label="storing images",
+        chunk=256,
+    )
+    splits = np.repeat(np.arange(len(SPLITS)), [counts[name] for name in SPLITS])
+    np.save(job.out / "index.npy", np.rec.fromarrays([np.arange(len(labels)), labels, splits], dtype=INDEX))
+    np.savez(job.out / "filters.npz", teacher=_filters(load(job, "teacher")), student=_filters(load(job, "distill")))
+    by_class = {
+        name: np.bincount(labels[splits == n], minlength=len(classes)).tolist() for n, name in enumerate(SPLITS)
+    }
+    return {"classes": classes, "counts": by_class, "images": counts, "accuracy_known": bool(test)}
+
+
+def _filters(network: Network) -> Array:
+    """The first layer's weights as pictures, each stretched over the full range."""
+    weight = next((m.weight for m in network.modules() if isinstance(m, nn.Conv2d | nn.Linear)), torch.zeros(1, 1))
+    weight, shape = weight.detach(), (network.blueprint.channels, *network.size)
+    if weight.ndim == 2:
+        weight = weight.view(-1, *shape) if weight.shape[1] == np.prod(shape) else weight[:, None, None]
+    weight = weight if weight.shape[1] in (1, 3) else weight[:, :1]
+    scaled = weight / weight.abs().amax((1, 2, 3), keepdim=True).clamp_min(1e-12)
+    return np.asarray((127.5 * (1 + scaled)).byte().permute(0, 2, 3, 1))

@@ -1,0 +1,123 @@
+import json
+import shutil
+
+import pytest
+import torch
+from helpers import built, photos, ran, stage_folder, weights_after_a_stop
+from safetensors.torch import load_file, save_file
+
+import kdpipe
+from kdpipe.data.feed import Rounds
+from kdpipe.job import ALONE, Job
+from kdpipe.methods.base import Teaching
+from kdpipe.methods.dafl import Dafl
+from kdpipe.methods.data_free import DataFree
+from kdpipe.models.build import build
+from kdpipe.models.network import Blueprint
+from kdpipe.specs.methods import METHODS
+from kdpipe.tasks import data_free
+from kdpipe.training.machine import Machine
+from kdpipe.training.optimizer import Schedule
+from kdpipe.training.step import Step
+
+
+@pytest.fixture(scope="module")
+def folder(finished, tmp_path_factory):
+    """It holds a teacher, and no images."""
+    made = tmp_path_factory.mktemp("data-free")
+    shutil.copy(stage_folder(finished, "teacher") / "model.safetensors", made / "teacher.safetensors")
+    return made
+
+
+def write(folder, method="data_free", weights="teacher.safetensors", **more):
+    spec = {"teacher": {"model": "cifar_resnet8", "weights": weights, "classes": ["blue", "green", "red"]}}
+    spec["distill"] = {"method": method, "epochs": 1, "batch_size": 8, "generator_width": 4, "replays": 2}
+    spec |= {"student": {"model": "lenet5_half"}, "export": {"int8": False}} | more
+    (folder / "spec.json").write_text(json.dumps(spec))
+    return folder / "spec.json"
+
+
+@pytest.mark.parametrize("method", ["dafl", "data_free"])
+def test_a_teacher_alone_gives_a_student_that_resumes_exactly(session, folder, tmp_path, method):
+    result = session.run(write(folder, method, export={"int8": method == "dafl"}))
+    assert not ran(result) & {"data", "baseline"}
+    assert result.accuracy == {} and any("Accuracy is unknown" in note for note in result.notes)
+    page = result.report.read_text()
+    assert all(text in page for text in ("Generated images", "First-layer filters", "agreement with the teacher"))
+    assert "test accuracy" not in page and "accuracy is unknown" in (result.model.parent / "MODEL_CARD.md").read_text()
+    stored = (built(folder, result, "distill") / "model.safetensors").read_bytes()
+    assert weights_after_a_stop(data_free.train, folder / "spec.json", tmp_path) == stored
+
+
+def test_no_training_image_is_opened_and_test_images_only_score(session, folder, tmp_path, monkeypatch):
+    without = session.run(write(folder)).model.read_bytes()
+    photos(folder / "photos/train", count=3)
+    photos(folder / "photos/test", count=10, start=900)
+    # Every Python process of the run notes each file that it opens.
+    (tmp_path / "sitecustomize.py").write_text(
+        f"import sys\nlog = open({str(tmp_path / 'opened')!r}, 'a', 1)\n"
+        "sys.addaudithook(lambda event, given: event == 'open' and print(given[0], file=log))\n"
+    )
+    from helpers import command
+
+    spec = write(folder, data={"path": "photos"}, gates={"min_accuracy": 0.6})
+    done = command("run", spec, "--json", "--force=distill", cwd=folder, env={"PYTHONPATH": str(tmp_path)})
+    result, opened = json.loads(done.stdout), (tmp_path / "opened").read_text()
+    assert "photos/test/" in opened and "photos/train/" not in opened
+    assert (result["status"], result["images"]["test"], result["accuracy"]["teacher"] > 0.9) == ("ok", 30, True)
+    assert (folder / "runs/spec/bundle/student.onnx").read_bytes() == without
+    assert kdpipe.predict(spec, [folder / "photos/test/red/red900.png"])[0].label == "red"
+
+
+@pytest.mark.parametrize(
+    ("changes", "reason"),
+    [
+        ({"gates": {"min_accuracy": 0.5}}, "accuracy is unknown without test images"),
+        ({"init": {}}, "cannot use init"),
+        ({"teacher": {"model": "lenet5", "epochs": 1}}, "give teacher.model and teacher.weights"),
+        ({"weights": "bare.safetensors"}, "Give teacher.mean and teacher.std"),
+        ({"distill": {"method": "kd"}}, "data.path: This key is required"),
+    ],
+)
+def test_refusals(session, folder, changes, reason):
+    save_file(load_file(folder / "teacher.safetensors"), folder / "bare.safetensors")
+    result = session.plan(write(folder, **changes))
+    assert result.status == "invalid" and reason in result.error, result.error
+
+
+def made(kind, name, tmp_path, **options):
+    teacher, student = (
+        build(Blueprint(model, 3, 3, [16, 16], [0.5], [0.3]), Job(tmp_path, tmp_path))
+        for model in ("cifar_resnet8", "lenet5_half")
+    )
+    teacher.body.fc.weight.data *= 10
+    options = {key: setting.default for key, setting in METHODS[name].settings.items()} | options
+    return kind(student, Teaching(network=teacher.eval().requires_grad_(False)), options), teacher
+
+
+def test_the_students_loss_does_not_reach_the_generator(tmp_path):
+    method, _ = made(Dafl, "dafl", tmp_path)
+    method.losses(Rounds(1, 8, torch.device("cpu")).batch(0, 0), torch.ones(()))["soft targets"].backward()
+    assert all(parameter.grad is None for parameter in method.generator.parameters())
+    assert method.network.body.fc2.weight.grad.any()
+
+
+def test_the_generator_widens_the_gap_and_the_student_narrows_it(tmp_path):
+    only_gap = dict.fromkeys(("one_hot", "balance", "statistics"), 0.0) | {"generator_lr": 1e-4, "temperature": 1.0}
+    method, teacher = made(DataFree, "data_free", tmp_path, batch_size=32, rounds=1, **only_gap)
+    machine, before = Machine(torch.device("cpu"), False), {k: v.clone() for k, v in teacher.state_dict().items()}
+    step, rounds = Step(method, Schedule(1, 32, "adamw", 1e-3, 0, 0), machine, ALONE), Rounds(1, 32, machine.device)
+
+    def gap():
+        torch.manual_seed(0)
+        images = method.generate(32)
+        return (method.answer(images).softmax(1) - teacher(images).softmax(1)).abs().sum(1).mean().item()
+
+    gaps = [gap()]
+    for update in step.updates[:2]:
+        torch.manual_seed(0)
+        step.updates = [update]
+        step(rounds.batch(0, 0), torch.ones(()), 1.0)
+        gaps.append(gap())
+    assert gaps[0] < gaps[1] > gaps[2]
+    assert all(value.equal(before[key]) for key, value in teacher.state_dict().items())

@@ -1,0 +1,133 @@
+"""A real luigid, and real ranks, on the loopback interface."""
+
+import json
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import urllib.parse
+import urllib.request
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+from helpers import built, checkpoints, facts_of, is_alive, ran, start, wait_for, write_spec
+from safetensors.torch import load_file
+
+OFTEN = {"KDPIPE_CHECKPOINT_SECONDS": "0.05"}
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+class Luigid:
+    def __init__(self, folder):
+        self.folder, self.port = folder, free_port()
+        self.url = f"http://127.0.0.1:{self.port}"
+        (folder / "luigi.cfg").write_text("[scheduler]\nworker_disconnect_delay = 3\n")
+
+    def start(self):
+        options = ["--address", "127.0.0.1", "--port", str(self.port), "--state-path", "state"]
+        quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+        self.process = subprocess.Popen([Path(sys.executable).with_name("luigid"), *options], cwd=self.folder, **quiet)
+        wait_for(lambda: self.tasks("") is not None)
+
+    def tasks(self, status):
+        query = urllib.parse.urlencode({"data": json.dumps({"status": status, "upstream_status": ""})})
+        try:
+            with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(
+                f"{self.url}/api/task_list?{query}"
+            ) as answer:
+                return list(json.load(answer)["response"].values())
+        except OSError:
+            return None
+
+    def kill(self):
+        self.process.kill()
+        self.process.wait()
+
+
+@pytest.fixture
+def luigid(tmp_path):
+    server = Luigid(tmp_path)
+    server.start()
+    yield server
+    server.kill()
+
+
+def test_two_workers_survive_a_death_and_a_restart_with_the_same_models(session, project, luigid, tmp_path):
+    spec = write_spec(project, distill={"epochs": 60}, baseline=False, sweep={"seed": [1, 2]})
+    alone = shutil.copytree(project, tmp_path / "alone")
+    env = OFTEN | {"no_proxy": "127.0.0.1"}
+    workers = [start("run", spec, "--json", "--scheduler", luigid.url, cwd=project, env=env) for _ in range(2)]
+    try:
+        wait_for(lambda: len({path.parent for path in checkpoints(project, "distill")}) == 2)
+        running = luigid.tasks("RUNNING")
+        assert [task["name"] for task in running] == ["kdpipe.distill"] * 2
+        assert all("of=spec/seed=" in task["display_name"] and "epoch" in task["status_message"] for task in running)
+        workers[0].kill()
+        wait_for(lambda: any(task["name"] == "kdpipe.export" for task in luigid.tasks("DONE")))
+        luigid.kill()
+        luigid.start()
+        result = json.loads(workers[1].communicate(timeout=120)[0])
+    finally:
+        for worker in workers:
+            worker.kill()
+            worker.communicate()
+    states = [stage["state"] for run in result["runs"] for stage in run["stages"] if stage["name"] == "distill"]
+    assert (result["status"], sorted(states)) == ("ok", ["ran", "resumed"])
+    for theirs, own in zip(result["runs"], session.run(alone / "spec.json").runs, strict=True):
+        assert Path(theirs["model"]).read_bytes() == own.model.read_bytes()
+
+
+def test_an_absent_scheduler_is_named(session, project):
+    result = session.run(write_spec(project, seed=7), scheduler=f"http://127.0.0.1:{free_port()}")
+    assert result.status == "invalid" and "No luigid answers" in result.error
+
+
+def weights(folder, result):
+    return load_file(built(folder, result, "distill") / "model.safetensors")
+
+
+def test_two_nodes_follow_one_processs_gradients_and_share_the_teachers_passes(session, project, tmp_path):
+    """Under SGD the weights are sums of gradients. The batch is odd, so that the ranks' parts differ."""
+    spec = write_spec(project, distill={"optimizer": "sgd", "lr": 0.01, "epochs": 1, "batch_size": 15, "views": 3})
+    alone = shutil.copytree(project, tmp_path / "alone")
+    other = start("join", ".kdpipe", "--node", 1, cwd=project)
+    try:
+        two = session.run(spec, until="distill", nodes=2, master=f"127.0.0.1:{free_port()}")
+        assert ran(two) == {"targets", "distill"}
+        assert other.communicate(timeout=30)[1].count("Joining") == 2
+    finally:
+        other.kill()
+    one = session.run(alone / "spec.json", until="distill")
+    torch.testing.assert_close(weights(project, two), weights(alone, one), atol=1e-5, rtol=1e-4)
+    views = [
+        (built(folder, run, "targets") / "view-2.npy").read_bytes() for folder, run in ((project, two), (alone, one))
+    ]
+    assert views[0] == views[1]
+
+
+def test_a_dead_rank_fails_the_stage_and_it_resumes_exactly(session, project, tmp_path):
+    spec = write_spec(project, student={"model": "cifar_resnet8"}, distill={"epochs": 10})
+    undisturbed = shutil.copytree(project, tmp_path / "undisturbed")
+    ran(session.run(spec, until="resolve"))
+    process = start("run", spec, "--devices", 2, "--until", "distill", cwd=project, env=OFTEN)
+    wait_for(lambda: checkpoints(project, "distill"))
+    children = psutil.Process(process.pid).children(recursive=True)
+    os.kill(next(child.pid for child in children if child.environ().get("RANK") == "1"), signal.SIGKILL)
+    assert "A rank failed" in process.communicate(timeout=60)[1] and process.returncode == 1
+    wait_for(lambda: not any(map(is_alive, children)), seconds=10)
+    results = [session.run(folder / "spec.json", until="distill", devices=2) for folder in (project, undisturbed)]
+    assert facts_of(project, results[0], "distill")["resumed_at_step"] > 0
+    torch.testing.assert_close(weights(project, results[0]), weights(undisturbed, results[1]), atol=0, rtol=0)
+
+
+def test_a_method_that_cannot_be_sharded_says_so_at_planning(session, project):
+    result = session.plan(write_spec(project, distill={"method": "dist"}), devices=2)
+    assert result.status == "invalid" and "correlates over the whole batch" in result.error
