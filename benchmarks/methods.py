@@ -15,6 +15,7 @@ from subsets import cifar_subset
 import kdpipe
 from kdpipe.specs.methods import METHODS
 
+IMAGES_A_CLASS = 250
 SMALL_TEACHER = {"model": "cifar_resnet8"}
 ROWS = {name: {"distill.method": name} for name, info in METHODS.items() if info.needs != "no data"}
 ROWS |= {
@@ -33,7 +34,7 @@ ROWS |= {
 
 def base_spec(arguments):
     data = arguments.out.absolute() / f"cifar100-{arguments.classes}.npz"
-    names = cifar_subset(arguments.cifar100, data, arguments.classes, 500)
+    names = cifar_subset(arguments.cifar100, data, arguments.classes, IMAGES_A_CLASS)
     teacher = {"model": "cifar_resnet56", "weights": arguments.weights.absolute(), "classes": names, "image_size": 32}
     teacher |= {"mean": [0.507, 0.4865, 0.4409], "std": [0.2673, 0.2564, 0.2761]}
     spec = {"data": {"path": data, "augment": True}, "teacher": teacher, "student": {"model": "cifar_resnet8"}}
@@ -61,7 +62,7 @@ def parser_for(description):
     for name in ("cifar100", "weights", "out"):
         parser.add_argument(name, type=Path)
     parser.add_argument("--classes", type=int, default=20)
-    parser.add_argument("--epochs", type=int, default=40)
+    parser.add_argument("--epochs", type=int, default=24)
     parser.add_argument("--only", nargs="+", choices=ROWS, default=list(ROWS), metavar="ROW")
     return parser
 

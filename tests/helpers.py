@@ -66,7 +66,7 @@ def write_spec(folder, teacher=None, **changes):
 
 def ran(result):
     assert result.status in ("ok", "gate_missed"), result.error
-    return {stage.name for stage in result.stages if stage.state != "cached"}
+    return {stage.name for stage in result.stages if stage.state in ("ran", "resumed")}
 
 
 def stage_folder(folder, name):

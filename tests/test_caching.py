@@ -46,7 +46,7 @@ def test_a_cached_run_imports_nothing_heavy(project):
 def test_the_temperature_reruns_only_distill_and_what_follows(session, project):
     spec = write_spec(project, distill={"temperature": 2})
     planned = to_run(session, spec)
-    assert planned["distill"] == "options.temperature: 4.0 -> 2.0"
+    assert planned["distill"] == "kd.temperature: 4.0 -> 2.0"
     assert planned["export"] == "distill changed"
     assert ran(session.run(spec)) == set(planned) == AFTER_DISTILL
 
@@ -119,7 +119,7 @@ def test_a_sweep_shares_its_teacher(session, project):
     result = session.run(write_spec(project, sweep={"distill.temperature": [4, 2]}))
     assert [ran(cell) for cell in result.runs] == [set(), AFTER_DISTILL]
     assert len({cell.model for cell in result.runs}) == 2
-    assert set(result.to_json()) == {"status", "runs"}
+    assert set(result.to_json()) == {"status", "runs", "report", "comparison"}
 
 
 def test_gc_takes_only_its_own_outdated_files(session, project):

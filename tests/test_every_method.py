@@ -60,7 +60,7 @@ def network(model, side=24, seed=0):
 def assembled(session, folder, tmp_path, distill, **changes):
     """A method as its stage would make it, a batch, and the job."""
     spec = spec_for(folder, distill, **changes)
-    assert session.plan(spec).status == "ok"
+    ran(session.run(spec, until="resolve" if distill.get("method") == "rocket" else "targets"))
     job = job_of(spec, "distill", tmp_path)
     method = student.assemble(job, fresh(job, job.settings, 0), CPU, job.settings["methods"], "targets" in job.inputs)
     feed = Feed(

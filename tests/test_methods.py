@@ -96,13 +96,13 @@ def test_weights_are_averaged_over_the_last_steps(project, tmp_path):
     assert not torch.allclose(seen[-1], expected, atol=1e-6)
 
 
-@pytest.mark.parametrize("blind", [False, True])
+@pytest.mark.parametrize("blind", ["", "beaten", "unsure"])
 def test_the_default_recipe_gives_up_on_a_teacher_that_cannot_see(finished, tmp_path, blind):
     job = job_of(finished / "spec.json", "distill", tmp_path)
     labels = {"methods": [{"method": "labels", "options": {"smoothing": 0.1}}]}
-    job.settings["fallback"] = labels | {"to_beat": 2.0 if blind else 0.5}
+    job.settings["fallback"] = labels | {"to_beat": 2.0 if blind == "beaten" else 0.5, "rare_detail": blind == "unsure"}
     found = student.train(job)
-    assert ("soft targets" in found["history"][0]["losses"], bool(found["notes"])) == (not blind, blind)
+    assert ("soft targets" in found["history"][0]["losses"], bool(found["notes"])) == (not blind, bool(blind))
 
 
 def test_a_loss_that_turns_nan_stops_the_stage(session, project):

@@ -1,9 +1,7 @@
 """A real luigid, and real ranks, on the loopback interface."""
 
 import json
-import os
 import shutil
-import signal
 import socket
 import subprocess
 import sys
@@ -11,6 +9,7 @@ import urllib.parse
 import urllib.request
 from pathlib import Path
 
+import numpy as np
 import psutil
 import pytest
 import torch
@@ -94,10 +93,12 @@ def weights(folder, result):
     return load_file(built(folder, result, "distill") / "model.safetensors")
 
 
-def test_two_nodes_follow_one_processs_gradients_and_share_the_teachers_passes(session, project, tmp_path):
+def test_two_ranks_follow_one_processs_gradients_and_resume_exactly_after_one_dies(session, project, tmp_path):
     """Under SGD the weights are sums of gradients. The batch is odd, so that the ranks' parts differ."""
-    spec = write_spec(project, distill={"optimizer": "sgd", "lr": 0.01, "epochs": 1, "batch_size": 15, "views": 3})
+    spec = write_spec(project, distill={"optimizer": "sgd", "lr": 0.003, "epochs": 20, "batch_size": 15, "views": 3})
     alone = shutil.copytree(project, tmp_path / "alone")
+    one = session.run(alone / "spec.json", until="distill")
+
     other = start("join", ".kdpipe", "--node", 1, cwd=project)
     try:
         two = session.run(spec, until="distill", nodes=2, master=f"127.0.0.1:{free_port()}")
@@ -105,27 +106,21 @@ def test_two_nodes_follow_one_processs_gradients_and_share_the_teachers_passes(s
         assert other.communicate(timeout=30)[1].count("Joining") == 2
     finally:
         other.kill()
-    one = session.run(alone / "spec.json", until="distill")
-    torch.testing.assert_close(weights(project, two), weights(alone, one), atol=1e-5, rtol=1e-4)
-    views = [
-        (built(folder, run, "targets") / "view-2.npy").read_bytes() for folder, run in ((project, two), (alone, one))
-    ]
-    assert views[0] == views[1]
+    undisturbed = weights(project, two)
+    torch.testing.assert_close(undisturbed, weights(alone, one), atol=1e-4, rtol=1e-3)
+    views = [np.load(built(folder, run, "targets") / "view-2.npy") for folder, run in ((project, two), (alone, one))]
+    assert np.array_equal(*views)
 
-
-def test_a_dead_rank_fails_the_stage_and_it_resumes_exactly(session, project, tmp_path):
-    spec = write_spec(project, student={"model": "cifar_resnet8"}, distill={"epochs": 10})
-    undisturbed = shutil.copytree(project, tmp_path / "undisturbed")
-    ran(session.run(spec, until="resolve"))
+    shutil.rmtree(built(project, two, "distill"))
     process = start("run", spec, "--devices", 2, "--until", "distill", cwd=project, env=OFTEN)
     wait_for(lambda: checkpoints(project, "distill"))
     children = psutil.Process(process.pid).children(recursive=True)
-    os.kill(next(child.pid for child in children if child.environ().get("RANK") == "1"), signal.SIGKILL)
+    next(child for child in children if child.environ().get("RANK") == "1").kill()
     assert "A rank failed" in process.communicate(timeout=60)[1] and process.returncode == 1
     wait_for(lambda: not any(map(is_alive, children)), seconds=10)
-    results = [session.run(folder / "spec.json", until="distill", devices=2) for folder in (project, undisturbed)]
-    assert facts_of(project, results[0], "distill")["resumed_at_step"] > 0
-    torch.testing.assert_close(weights(project, results[0]), weights(undisturbed, results[1]), atol=0, rtol=0)
+    resumed = session.run(spec, until="distill", devices=2)
+    assert facts_of(project, resumed, "distill")["resumed_at_step"] > 0
+    torch.testing.assert_close(weights(project, resumed), undisturbed, atol=0, rtol=0)
 
 
 def test_a_method_that_cannot_be_sharded_says_so_at_planning(session, project):

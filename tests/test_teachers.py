@@ -54,7 +54,8 @@ def reordered(state, order):
 
 
 def stored_logits(folder):
-    return (stage_folder(folder, "targets") / "test-logits.npy").read_bytes()
+    head = np.load(stage_folder(folder, "targets") / "head.npz")
+    return (np.load(stage_folder(folder, "targets") / "view-0.npy") @ head["weight"].T + head["bias"]).tolist()
 
 
 @pytest.mark.parametrize(
@@ -196,7 +197,7 @@ def test_a_faster_teacher_keeps_its_answers(finished, tmp_path, bfloat16, convol
     network, train = load(job, "teacher"), Images(stage_folder(finished, "data"), "train")
     about = {"flops": 10**9, "convolutional": convolutional}
     frozen = FrozenTeacher(network, about, Machine(torch.device("cpu"), bfloat16), train, 10**6, job)
-    views = Views(train.pixels(slice(20)))
+    views = Views(train.pixels(slice(20))).render(network.size, torch.device("cpu"))
     exact = eager(network.trunk())(views)
     assert (frozen.fastest(views) - exact).norm() < 0.05 * exact.norm()
     assert ("bfloat16" if bfloat16 else "int8") in frozen.engine

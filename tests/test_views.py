@@ -48,3 +48,16 @@ def test_an_epoch_shows_each_image_once_and_rare_classes_more_often(finished):
     assert sorted(epoch(np.arange(len(images)))) == list(range(len(images)))
     uneven = np.concatenate([np.flatnonzero(images.labels == 0)[:30], np.flatnonzero(images.labels == 1)[:3]])
     assert 14 <= (images.labels[epoch(uneven)] == 1).sum() <= 19
+
+
+def test_the_commonest_class_shows_through_a_backdrop(finished):
+    images = Images(stage_folder(finished, "data"), "train")
+    images.labels[images.labels == 0] = 2  # now the commonest, and the only one tinted red or blue
+    plain, veiled = (
+        Feed(images, Augmentation(), 32, 0, torch.device("cpu"), backdrops=on).batch(0, 0) for on in (False, True)
+    )
+    behind, shares = veiled.backdrop[0], torch.from_numpy(veiled.backdrop[1])
+    assert plain.labels.equal(veiled.labels) and 0 < shares.min() < shares.max() < 0.6
+    assert (behind.pixels.float().mean((2, 3)).argmax(1) != 1).all()
+    expected = plain.images((24, 24)) * (1 - shares) + behind.pixels * shares
+    assert torch.allclose(veiled.images((24, 24)), expected, atol=1e-3)

@@ -13,8 +13,9 @@ from torch import Tensor
 from kdpipe.data.images import Images, occurrences
 from kdpipe.data.views import Augmentation, Views, upload
 from kdpipe.job import ALONE, Array, Team
+from kdpipe.specs.recipe import is_unbalanced
 
-_UNBALANCED = 4
+_MOST_BACKDROP = 0.6
 _MOST_REPEATS = 10
 T = TypeVar("T")
 
@@ -28,6 +29,8 @@ class Batch:
     device: torch.device
     weight: float = 1.0
     """Evens out the ranks' parts of a batch that does not divide evenly."""
+    backdrop: tuple[Views, Array] | None = None
+    """Other images that show through, and by how much."""
     _mixing: Tensor | None = None
     _fetched: dict[tuple[Any, ...], Tensor] = field(default_factory=dict)
     _computed: dict[str, Any] = field(default_factory=dict)
@@ -49,7 +52,10 @@ class Batch:
         return upload(self.host_labels, self.device)
 
     def _render(self, size: tuple[int, int]) -> Tensor:
-        return self.views.render(size, self.device)
+        images = self.views.render(size, self.device)
+        if self.backdrop:
+            images = images.lerp(self.backdrop[0].render(size, self.device), upload(self.backdrop[1], self.device))
+        return images
 
     def mixed(self) -> "Batch":
         """Each image is blended with its neighbour, by a share that is uniform from 0 to 1."""
@@ -85,7 +91,11 @@ class Source(Protocol):
 
 
 class Feed:
-    """With `stored_views`, the epochs cycle through that many views, which are the same for every seed."""
+    """With `stored_views`, the epochs cycle through that many views, which are the same for every seed.
+
+    With `backdrops`, an image of the commonest class shows through each one. A network then cannot tell a rare class's
+    few images by their surroundings, and must find what they share.
+    """
 
     def __init__(
         self,
@@ -97,19 +107,22 @@ class Feed:
         stored_views: int | None = None,
         rows: Array | None = None,
         team: Team = ALONE,
+        backdrops: bool = False,
     ) -> None:
         self.images, self.augmentation, self.device = images, augmentation, device
         self.seed, self.stored_views, self.team = seed, stored_views, team
         self.rows = np.arange(len(images)) if rows is None else rows
         self.batch_size = min(batch_size, len(self.rows))
         self.steps = len(self.rows) // self.batch_size
+        commonest = np.bincount(images.labels[: images.labelled]).argmax()
+        self._backdrop_rows = np.flatnonzero(images.labels == commonest) if backdrops else None
         self._epoch = lru_cache(maxsize=1)(self._draw)
 
     def _draw(self, epoch: int) -> tuple[Array, Array]:
         random = np.random.default_rng([self.seed, epoch])
         rows = random.permutation(self.rows)
         # Evenly spaced points on the summed weights give each image its share of draws, give or take one.
-        edges = np.cumsum(_weights(self.images.labels[rows]))
+        edges = np.cumsum(class_weights(labels := self.images.labels[rows])[labels])
         points = (np.arange(len(rows)) + random.random()) * edges[-1] / len(rows)
         rows = random.permutation(rows[np.searchsorted(edges, points).clip(max=len(rows) - 1)])
         repeat = occurrences(rows)
@@ -120,10 +133,20 @@ class Feed:
         rows, numbers = (part[own] for part in self._epoch(epoch))
         # A single view would show each image from one side only, so its mirror image borrows its outputs.
         seed, turns = 0 if self.stored_views else self.seed + 1, epoch if self.stored_views == 1 else 0
-        pixels = self.images.pixels(rows) if self._on_gpu is None else self._on_gpu[upload(rows, self.device)]
-        views = Views(pixels, self.augmentation, rows, numbers, seed, turns)
+        views = Views(self._pixels(rows), self.augmentation, rows, numbers, seed, turns)
         weight = len(rows) * self.team.size / self.batch_size
-        return Batch(rows, numbers, views, self.images.labels[rows], self.device, weight)
+        backdrop = None
+        if self._backdrop_rows is not None:
+            random, mine = (
+                np.random.default_rng([self.seed, epoch, step, 1]),
+                slice(self.team.rank, None, self.team.size),
+            )
+            shares = _MOST_BACKDROP * random.random((self.batch_size, 1, 1, 1), np.float32)
+            backdrop = Views(self._pixels(random.choice(self._backdrop_rows, self.batch_size)[mine])), shares[mine]
+        return Batch(rows, numbers, views, self.images.labels[rows], self.device, weight, backdrop)
+
+    def _pixels(self, rows: Array) -> Array | Tensor:
+        return self.images.pixels(rows) if self._on_gpu is None else self._on_gpu[upload(rows, self.device)]
 
     @cached_property
     def _on_gpu(self) -> Tensor | None:
@@ -150,11 +173,10 @@ class Rounds:
         return Batch(rows, rows, Views(np.empty((0, 1, 1, 1), np.uint8)), np.full(len(rows), -1), self.device)
 
 
-def _weights(labels: Array) -> Array:
-    """Draws a rare class more often, so that ignoring it does not pay."""
-    counts = np.bincount(labels[labels >= 0])
-    if not counts.size or counts.max() < _UNBALANCED * counts[counts > 0].min():
-        return np.ones(len(labels))
+def class_weights(labels: Array, classes: int = 0) -> Array:
+    """How much each class's images count: rare ones more, so that ignoring them does not pay. -1 counts once."""
+    counts = np.bincount(labels[labels >= 0], minlength=classes)
+    if not is_unbalanced(counts.tolist()):
+        return np.ones(len(counts) + 1)
     weights = (counts.max() / counts.clip(1)).clip(max=_MOST_REPEATS)
-    weights *= counts.sum() / (weights * counts).sum()
-    return np.where(labels >= 0, weights[labels], 1.0)
+    return np.append(weights * counts.sum() / (weights * counts).sum(), 1.0)

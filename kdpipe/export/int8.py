@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from scipy.special import rel_entr
 
-from kdpipe.data.feed import Feed
+from kdpipe.data.feed import Feed, class_weights
 from kdpipe.data.images import Images
 from kdpipe.data.views import PLAIN, Augmentation, Views
 from kdpipe.device.predict import Classifier
@@ -161,10 +161,15 @@ class Search:
 
     def _score(self, content: bytes) -> Json:
         expected, found = self._expected, self._probabilities(content)
-        before, top1 = (float((p[self.rows].argmax(1) == self.val.labels[self.rows]).mean()) for p in (expected, found))
+        # A rare class counts for more, as in training.
+        labels, worth = self.val.labels[self.rows], class_weights(self.train.labels, found.shape[1])
+        before, top1 = (
+            float(np.average(p[self.rows].argmax(1) == labels, weights=worth[labels])) for p in (expected, found)
+        )
+        mean = partial(np.average, weights=worth[expected.argmax(1)])
         # On a few hundred images, changed answers can cancel out by luck. The float file's calibrated
         # probabilities say what they cost on average.
-        expected_loss = float((expected.max(1) - expected[np.arange(len(found)), found.argmax(1)]).mean())
-        divergence = float(rel_entr(expected, found + 1e-12).sum(1).mean())
+        expected_loss = float(mean(expected.max(1) - expected[np.arange(len(found)), found.argmax(1)]))
+        divergence = float(mean(rel_entr(expected, found + 1e-12).sum(1)))
         loss = max(before - top1, expected_loss, _LOSS_A_NAT * divergence)
         return {"top1": top1, "loss": round(loss, 9), "divergence": divergence}

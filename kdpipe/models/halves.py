@@ -61,13 +61,15 @@ def cut(network: Network, name: str) -> tuple[nn.Module, nn.Module]:
     """The part up to and with the layer `name`, and the rest. Both share their weights with the network."""
     body, names, images = network.body, [layer.name for layer in trace(network)], network.normalise(network.example())
     above = {id(body), *(id(module) for path, module in body.named_modules() if name.startswith(f"{path}."))}
-    # Only the modules that hold the layer are copied. Those that have run by then become stubs, and the rest are shared.
+    # Only the modules that hold the layer are copied. Those that have run by then become stubs; the rest are shared.
     kept: dict[int, object] = {
         id(part): part for part in (*body.modules(), *body.parameters()) if id(part) not in above
     }
 
     def stub(module: nn.Module, inputs: object, output: Tensor) -> None:
-        kept[id(module)] = _Stub(output.shape)
+        kept[id(module)] = stand_in = _Stub(output.shape)
+        # The model's code may read a layer's settings.
+        vars(stand_in).update({key: value for key, value in vars(module).items() if key not in vars(stand_in)})
 
     with contextlib.ExitStack() as hooks:
         for lower_name in names[: names.index(name) + 1]:

@@ -63,12 +63,13 @@ def main(path: Path) -> None:
     try:
         team = Ranks()
         worker.compute(request, path.parent / f"rank-{team.rank}" if team.rank else path.parent, team)
-        team.gather(None)  # the first one's files must stay in place until all have read them
+        team.gather(None)  # none may leave while another still listens for it
         team.share(lambda: None)
+        sys.stdout.flush()
     except Exception as error:
         worker.report(error)
         os._exit(1)
-    distributed.destroy_process_group()
+    os._exit(0)  # gloo's threads can abort a process that ends in the ordinary way
 
 
 if __name__ == "__main__":

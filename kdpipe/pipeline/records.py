@@ -72,6 +72,10 @@ def why_pending(stage: Stage, before: Json | None, store: Store) -> str:
 def _flat(settings: Json, prefix: str = "") -> Json:
     flat: Json = {}
     for key, value in settings.items():
+        if key == "methods":
+            flat |= {f"{prefix}method": " + ".join(part["method"] for part in value)}
+            flat |= {f"{part['method']}.{name}": given for part in value for name, given in part["options"].items()}
+            continue
         flat |= _flat(value, f"{prefix}{key}.") if isinstance(value, dict) else {f"{prefix}{key}": value}
     return flat
 

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 _POLL_SECONDS, _RENEW_SECONDS, _PATIENCE_SECONDS = 0.25, 5, 600
 _CONFIGURATION = {
-    "core": {"rpc-retry-attempts": "1", "rpc-retry-wait": "0", "rpc-connect-timeout": "10"},
+    "core": {"rpc_retry_attempts": "1", "rpc_retry_wait": "0", "rpc_connect_timeout": "10"},
     "worker": {"no_install_shutdown_handler": "true", "send_failure_email": "false", "check_unfulfilled_deps": "false"},
 }
 

@@ -20,6 +20,12 @@ def recalls(logits: Array, labels: Array) -> Array:
     return result
 
 
+def least_recall(logits: Array, labels: Array) -> float:
+    """The worst class's, by Laplace's rule: a few images without a mistake show little."""
+    counts, hits = (np.bincount(labels, w, logits.shape[1]) for w in (None, logits.argmax(1) == labels))
+    return float(((hits + 1) / (counts + 2)).min())
+
+
 def quick_scores(logits: Array, labels: Array) -> Json:
     counts = np.bincount(labels)
     recall, counts = recalls(logits, labels)[np.flatnonzero(counts)], counts[counts > 0]

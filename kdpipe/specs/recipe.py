@@ -9,6 +9,7 @@ from kdpipe.specs.model import Spec, Teacher, Training
 TINY_SIDE = 64
 """Images up to this size are shifted rather than cropped, and are enlarged for pretrained networks."""
 PHOTO_SIDE = 224
+FEW_CLASSES = 12
 
 _CONVNEXT = "timm:convnext_tiny.fb_in22k"
 _VIT = "timm:vit_base_patch16_224.augreg_in21k"
@@ -45,6 +46,10 @@ _CANDIDATES = {
 }
 _SIDE_COSTS = {224: 0, 160: 4, 128: 8, 96: 15, 64: 28}
 _LAST_RESORTS = ("cifar_resnet20", "cifar_resnet8", "lenet5")
+
+
+def is_unbalanced(counts: list[int]) -> bool:
+    return any(counts) and max(counts) >= 4 * min(filter(None, counts))
 
 
 def is_published(model: str) -> bool:

@@ -32,7 +32,12 @@ def publish(job: Job, network: Network, **facts: object) -> Json:
 def fit(job: Job, method: Method, machine: Machine, val: Images | None, stored_views: int | None = None) -> Json:
     schedule, augmentation = Schedule(**job.settings["schedule"]), Augmentation(**job.settings["augmentation"])
     images, machine = training_images(job), machine.for_cost(job.context["flops"])
-    feed = Feed(images, augmentation, schedule.batch_size, schedule.seed, machine.device, stored_views, team=job.team)
+    # A teacher's outputs are of the images as they are.
+    options: Json = {
+        "team": job.team,
+        "backdrops": job.settings.get("backdrops") and not (method.teacher.answer or stored_views),
+    }
+    feed = Feed(images, augmentation, schedule.batch_size, schedule.seed, machine.device, stored_views, **options)
     facts = Trainer(method, feed, schedule, machine, job).run(validator(val, job.context["flops"]) if val else None)
     return publish(job, method.network, **facts)
 

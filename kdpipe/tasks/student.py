@@ -16,6 +16,7 @@ from kdpipe.tasks.fitting import fit, fresh, method_class, publish, training_ima
 from kdpipe.training.machine import Machine
 from kdpipe.training.targets import teaching
 
+_SURE_RECALL = 0.95
 _COMPANION_SEEDS = 1 << 26
 
 
@@ -66,7 +67,7 @@ def train(job: Job) -> Json:
     method = assemble(job, network, machine, parts, taught)
     facts = fit(job, method, machine, Images(job.inputs["frames"], "val"), settings["views"] if taught else None)
     notes = [
-        "The default teacher cannot tell these classes apart, so the student learnt from the labels alone."
+        "The default teacher cannot be shown to tell these classes apart, so the student learnt from the labels alone."
     ] * blind
     if peer := facts["val"]["candidate"]:
         notes.append(f"Peer {peer} did better on validation images than the student, and is delivered in its place.")
@@ -74,8 +75,10 @@ def train(job: Job) -> Json:
 
 
 def _cannot_see(job: Job) -> bool:
-    """Whether the teacher is at chance, or clearly worse than a student trained for a few seconds."""
+    """Whether the teacher is at chance, unsure of a rare detail, or worse than a student trained for a few seconds."""
     if not (fallback := job.settings.get("fallback")):
         return False
     facts = job.facts("targets")
+    if fallback["rare_detail"] and facts["least_recall"] < _SURE_RECALL:
+        return True
     return bool(facts["near_chance"] or facts["val"]["balanced_accuracy"] + facts["val"]["error"] < fallback["to_beat"])

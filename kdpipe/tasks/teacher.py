@@ -84,6 +84,7 @@ def targets(job: Job) -> Json:
     return {
         "val": metrics.quick_scores(val_logits, val.labels),
         "columns": settings["columns"],
+        "least_recall": metrics.least_recall(val_logits, val.labels),
         "near_chance": checks.is_near_chance(logits, labels),
         "engine": frozen.engine,
     }

@@ -13,10 +13,10 @@ from kdpipe.files import Json
 from kdpipe.job import Array
 from kdpipe.models.network import Network
 from kdpipe.report.metrics import quick_scores, recalls
+from kdpipe.specs.recipe import FEW_CLASSES
 from kdpipe.training.inference import logits_of
 
 _IMAGES = 320
-_FEW_CLASSES = 12
 _CHANGES = {"crop": (Augmentation(crop=True), 3), "horizontal": (Augmentation(horizontal=True), 2)}
 
 
@@ -25,11 +25,11 @@ def weigh(network: Network, val: Images) -> Json:
     labels, plain = val.labels[rows], logits_of(network, val, rows)
     classes, recall = plain.shape[1], recalls(plain, labels)
     # With few classes, one that it cannot see at all differs subtly, and nothing shows that a change is safe.
-    blind = classes <= _FEW_CLASSES and np.mean(recall[~np.isnan(recall)] <= 1.3 / classes) >= 1 / 3
+    blind = classes <= FEW_CLASSES and np.mean(recall[~np.isnan(recall)] <= 1.3 / classes) >= 1 / 3
     before = _confidence(plain, labels)
     facts: Json = {"balanced_accuracy": quick_scores(plain, labels)["balanced_accuracy"], "blind": bool(blind)}
     # A quick model is shaky on many classes, so any change costs it more.
-    least = 0.75 if classes <= _FEW_CLASSES else 0.6
+    least = 0.75 if classes <= FEW_CLASSES else 0.6
     for name, (change, draws) in _CHANGES.items():
         after = np.mean([_confidence(logits_of(network, val, rows, change, v), labels) for v in range(draws)], axis=0)
         if name == "horizontal":  # each image was mirrored in one of the two draws
@@ -51,6 +51,6 @@ def _kept(before: Array, after: Array, labels: Array, classes: int) -> float:
     seen = (counts > 0) & (had > 1.3 * counts / classes)
     if not seen.any():
         return 1.0
-    doubt = 0.0 if classes <= _FEW_CLASSES else 1.0
+    doubt = 0.0 if classes <= FEW_CLASSES else 1.0
     by_class = has[seen] / had[seen] + doubt / np.sqrt(had[seen])
     return float(min(by_class.min(), has[seen].sum() / had[seen].sum()))

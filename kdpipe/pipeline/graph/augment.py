@@ -3,6 +3,7 @@
 from kdpipe.pipeline.graph.state import Graph
 from kdpipe.pipeline.stage import Stage
 from kdpipe.specs.model import Training
+from kdpipe.specs.recipe import FEW_CLASSES, is_unbalanced
 
 _WORDS = {"crop": "crops", "horizontal": "horizontal flips", "vertical": "vertical flips", "colour": "colour"}
 _SCRATCH_SIDE, _SCRATCH_FLOPS_A_PIXEL = 48, 25_000
@@ -24,6 +25,10 @@ def decide(graph: Graph) -> None:
     if refused := [_WORDS[name] for name in used if stated[name] is None and not used[name]]:
         why = "a quick model could not show them to be safe" if evidence["blind"] else "they can change the label"
         graph.recipe["augment"] += f" (no {' or '.join(refused)}: {why}, judging by validation images)"
+    counts = graph.facts["data"]["counts"]["train"]
+    graph.rare_detail = _WORDS["crop"] in refused and len(counts) <= FEW_CLASSES and is_unbalanced(counts)
+    if graph.rare_detail:
+        graph.recipe["augment"] += "; without a teacher, the commonest class shows through each image"
 
 
 def _probe(graph: Graph) -> Stage:

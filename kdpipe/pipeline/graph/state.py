@@ -32,6 +32,8 @@ class Graph:
         """Of the stages that have been settled."""
         self.images: dict[str, int] = {}
         self.augmentation: Json = {}
+        self.rare_detail = False
+        """Whether a rare class seems to differ by a small detail, as flawed parts do."""
         self.notes = self.inputs.notes
         self.recipe: dict[str, str] = {}
         """What the defaults resolved to, in words."""
@@ -165,7 +167,7 @@ class Graph:
             _TRAINING_BYTES * about["parameters"],
         )
         context = {"flops": about["flops"], "about": about, "teachers": teachers, "own_code": self.has_own_code}
-        settings = settings | {"augmentation": self.augmentation}
+        settings = settings | {"augmentation": self.augmentation} | ({"backdrops": True} if self.rare_detail else {})
         self.add(Stage(name, task, settings, inputs, uses or {}, context, parallel=True, seconds=seconds, disk=disk))
         what = f"{settings['layers']} layers" if "layers" in settings else what
         line = "{what}, {epochs} epochs, batch {batch_size}, {optimizer} at {lr:g}".format(what=what, **schedule)

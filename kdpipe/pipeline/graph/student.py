@@ -90,7 +90,10 @@ def _fallback(graph: Graph) -> Json | None:
     spec = graph.spec
     if spec.teachers[0].model or spec.method != "kd" or spec.distill.add:
         return None
-    return _on_labels() | {"to_beat": graph.facts.get("augment", {}).get("balanced_accuracy", 0)}
+    return _on_labels() | {
+        "to_beat": graph.facts.get("augment", {}).get("balanced_accuracy", 0),
+        "rare_detail": graph.rare_detail,
+    }
 
 
 def _companions(graph: Graph) -> Json:
