@@ -15,7 +15,6 @@ RESNET = {"student": {"model": "cifar_resnet8"}, "baseline": False}
 def on_gpu():
     with pytest.MonkeyPatch.context() as patch, kdpipe.Session(progress=False) as opened:
         patch.delenv("KDPIPE_DEVICE")
-        patch.setenv("KDPIPE_CUDA_GRAPHS", "1")
         yield opened
 
 

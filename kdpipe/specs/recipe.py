@@ -136,8 +136,15 @@ class Recipe:
             "seed": seed,
         }
 
-    def finetune_schedule(self, teacher: Teacher, about: Json, images: int) -> Json:
+    def finetune_schedule(self, teacher: Teacher, about: Json, images: int, layers: str) -> Json:
         asked, flops = self.spec.finetune or Training(), about["flops"]
+        if layers == "last":
+            usual = {
+                "epochs": min(3, -(-10_000 // images)),
+                "batch_size": max(2, min(64, images // 8)),
+                "optimizer": "adamw",
+            }
+            asked = asked.model_copy(update={key: getattr(asked, key) or value for key, value in usual.items()})
         schedule = self.schedule(asked, about, images, True, teacher.seed, share=0.5)
         # A large general model is easily spoilt; a small one has far to go.
         return schedule | {"lr": asked.lr or schedule["lr"] * (0.2 if flops > _LARGE_FLOPS else 4)}

@@ -26,6 +26,7 @@ from kdpipe.training.machine import Machine
 from kdpipe.training.targets import StoredViews, view_file
 
 _MOST_STORED_BYTES = 4e9
+_SOFTENING, _SMOOTHING = 3, 0.05
 
 
 def finetune(job: Job) -> Json:
@@ -70,7 +71,7 @@ class _OnStoredViews(Method):
 
     def losses(self, batch: Batch, progress: Tensor) -> Losses:
         logits = self.upper(batch.fetch(self.stored.seen).view(torch.bfloat16).float()).float()
-        return {"labels": label_losses(logits, batch.labels).mean()}
+        return {"labels": label_losses(logits, batch.labels, _SMOOTHING).mean()}
 
 
 def _last_blocks_on_stored_views(job: Job, network: Network, joint: str, machine: Machine) -> Json:
@@ -105,7 +106,8 @@ def _last_blocks_on_stored_views(job: Job, network: Network, joint: str, machine
     (before := job.scratch / "before").mkdir(exist_ok=True)
     *views, held_out = features(before, "a first head")
     fitted = fit_head(views, train.labels, held_out, val.labels, head.out_features)
-    head.weight.data, head.bias.data = (part.to(machine.device) for part in fitted)
+    # Softened, or the training images, which it gets right already, would give no gradient.
+    head.weight.data, head.bias.data = (part.to(machine.device) / _SOFTENING for part in fitted)
     method = _OnStoredViews(network, Teaching(), {})
     # Not registered: its modules are the network's.
     vars(method).update(upper=upper, stored=StoredViews(job.team.share(lambda: folder)))

@@ -44,15 +44,18 @@ class Trainer:
         self.step = Step(machine.place(method), schedule, machine, job.team)
         # A user's code may make choices in Python, which a recording would freeze.
         replays = machine.device.type == "cuda" and job.team.size == 1 and not job.context.get("own_code")
-        self._take_step = Replay(self.step) if replays and os.environ.get("KDPIPE_CUDA_GRAPHS") else self.step
+        self._take_step = Replay(self.step) if replays and not os.environ.get("KDPIPE_NO_CUDA_GRAPHS") else self.step
         self.steps = schedule.epochs * source.steps
         self.progress = _Progress()
         self.sums: State = {}
         self.best_weights: State = {}
         self.mean_weights: State = {}
 
-    def run(self, validate: Validate | None = None) -> Json:
-        """Trains to the end, from the last checkpoint if there is one, and leaves the chosen weights in place."""
+    def run(self, validate: Validate | None = None, settle: Callable[[Network], None] | None = None) -> Json:
+        """Trains to the end, from the last checkpoint if there is one, and leaves the chosen weights in place.
+
+        `settle` adjusts each candidate after the last step.
+        """
         self._restore()
         resumed_at = self.progress.step
         set_training(self.method)
@@ -65,6 +68,9 @@ class Trainer:
             if self.progress.step % _STEPS_BETWEEN_CHECKS == 0 or step + 1 == self.source.steps:
                 self._require_finite(self.sums)
             self.progress.seconds += time.perf_counter() - started
+            if settle and self.progress.step == self.steps:
+                for candidate in self.method.candidates():
+                    settle(candidate)
             if step + 1 == self.source.steps:
                 self._end_epoch(epoch + 1, validate)
             self.job.progress(f"epoch {epoch + 1}/{self.schedule.epochs}", self.progress.step, self.steps)

@@ -93,7 +93,7 @@ def _plan_finetune(graph: Graph, suffix: str) -> int:
     views = 1 if layers == "all" else min(_affordable_views(graph, images), _VIEWS_FOR_A_HEAD)
     settings: Json = {"layers": layers, "views": views, "augmentation": graph.augmentation}
     if layers != "head":
-        settings["schedule"] = graph.defaults.finetune_schedule(asked, about, images)
+        settings["schedule"] = graph.defaults.finetune_schedule(asked, about, images, layers)
         graph.add_training(name, "finetune:finetune", settings, inputs, about)
         return 0
     graph.recipe[name] = f"a new head, fitted on {views} views"
