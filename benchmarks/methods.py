@@ -27,8 +27,8 @@ ROWS |= {
 }
 ROWS["born_again"] |= {"teacher": {}}
 ROWS |= {
-    f"{name} to {model}": {"init": {"method": name}, "teacher": SMALL_TEACHER, "student.model": model}
-    for name, model in (("net2net", "cifar_resnet14"), ("morphism", "cifar_resnet14"))
+    f"{name} to cifar_resnet14": {"init": {"method": name}, "teacher": SMALL_TEACHER, "student.model": "cifar_resnet14"}
+    for name in ("net2net", "morphism")
 }
 
 
@@ -82,7 +82,7 @@ def main():
                 for seed in range(arguments.seeds)
             ]
             mean = {key: statistics.fmean(run[key] for run in runs) for key in runs[0]}
-            print("| {} | {val:.1f} | {test:.1f} | {gain:+.1f} | {seconds:.1f} |".format(row, **mean), flush=True)
+            print("| {} | {val:.1f} | {test:.1f} | {gain:+.1f} | {seconds:.2g} |".format(row, **mean), flush=True)
 
 
 if __name__ == "__main__":

@@ -2,18 +2,15 @@ import copy
 
 import pytest
 import torch
-from helpers import stage_folder
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
-from kdpipe.data.images import Images
 from kdpipe.job import Job
 from kdpipe.models import layers
 from kdpipe.models.build import build
 from kdpipe.models.network import Blueprint
 from kdpipe.training.depthwise import DepthwiseConv
-from kdpipe.training.inference import measure_statistics
 from kdpipe.training.machine import Machine
 from kdpipe.training.optimizer import Muon
 
@@ -50,13 +47,3 @@ def test_muons_steps_are_about_the_size_of_adams_whatever_the_gradients(shape):
 def test_stages_end_where_the_resolution_changes(tmp_path, model, ends):
     network = build(Blueprint(model, 3, 3, [64, 64], [0.5], [0.5]), Job(tmp_path, tmp_path))
     assert [layer.name for layer in layers.stage_ends(network)] == ends
-
-
-def test_batch_norm_is_measured_on_whole_frames_and_frozen_layers_keep_theirs(finished, tmp_path):
-    images = Images(stage_folder(finished, "data"), "train")
-    network = build(Blueprint("cifar_resnet8", 3, 3, [24, 24], [0.5], [0.5]), Job(tmp_path, tmp_path))
-    network.body.layer1.eval()
-    measure_statistics(network, images)
-    whole = network.body.conv1(network.normalise(torch.from_numpy(images.pixels()).permute(0, 3, 1, 2).float()))
-    torch.testing.assert_close(network.body.bn1.running_mean, whole.mean((0, 2, 3)), atol=1e-4, rtol=1e-3)
-    assert network.body.bn1.momentum == 0.1 and not network.body.layer1[0].bn1.running_mean.any()

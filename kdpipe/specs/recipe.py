@@ -1,6 +1,6 @@
 """The defaults: what a spec leaves open is decided here, from the data's size and the hardware."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from kdpipe.files import Json
 from kdpipe.specs.catalog import model_kind
@@ -12,7 +12,7 @@ PHOTO_SIDE = 224
 FEW_CLASSES = 12
 
 _CONVNEXT = "timm:convnext_tiny.fb_in22k"
-_VIT = "timm:vit_base_patch16_224.augreg_in21k"
+_MOBILENET_V3 = "timm:mobilenetv3_large_100.ra_in1k"
 _MOBILENET_V4 = "timm:mobilenetv4_conv_small.e2400_r224_in1k"
 _EFFICIENTNET = "timm:efficientnet_lite0.ra_in1k"
 
@@ -27,12 +27,20 @@ class Effort:
     """Forward work to spend on stored views, and on training one student."""
     most_views: int
     most_epochs: int
+    lr: float = 5e-4
+    """For a pretrained student."""
+    teaching: Json = field(default_factory=lambda: {"features": 20.0})
+    """kd's settings with a pretrained teacher."""
+    layers: str = "head"
+    """What is adapted of the default teacher."""
 
 
 EFFORTS = {
     "fast": Effort(_CONVNEXT, _MOBILENET_V4, 160, 2.5e13, 2e12, 3, 15),
     "default": Effort(_CONVNEXT, _MOBILENET_V4, 224, 8e13, 1e13, 6, 30),
-    "best": Effort(_VIT, _MOBILENET_V4, 224, 4e14, 4e13, 12, 60),
+    "best": Effort(
+        _CONVNEXT, _MOBILENET_V3, 224, 1.5e14, 2.8e13, 12, 60, 1e-3, {"features": 8.0, "alpha": 0.5}, "last"
+    ),
 }
 _LARGE_FLOPS = 1e9
 _GENERATOR_FLOPS, _DATA_FREE_SHARE = 1e7, 20
@@ -125,7 +133,7 @@ class Recipe:
         # From nothing, a short run must take long strides.
         stride = min(0.025, max(0.008, round(0.8 / (epochs * images / batch_size) ** 0.5, 3)))
         stride = 0.002 if not about["convolutional"] else stride if images >= 10_000 else 0.008
-        rates = {"muon": (5e-4, stride), "adamw": (5e-4, min(stride, 4e-3)), "sgd": (0.01, 0.1)}[optimizer]
+        rates = {"muon": (effort.lr, stride), "adamw": (5e-4, min(stride, 4e-3)), "sgd": (0.01, 0.1)}[optimizer]
         decay = 5e-4 if optimizer == "sgd" else 0.01 if pretrained else 0.05
         return {
             "epochs": epochs,
@@ -147,7 +155,9 @@ class Recipe:
             asked = asked.model_copy(update={key: getattr(asked, key) or value for key, value in usual.items()})
         schedule = self.schedule(asked, about, images, True, teacher.seed, share=0.5)
         # A large general model is easily spoilt; a small one has far to go.
-        return schedule | {"lr": asked.lr or schedule["lr"] * (0.2 if flops > _LARGE_FLOPS else 4)}
+        return schedule | {
+            "lr": asked.lr or (0.01 if schedule["optimizer"] == "sgd" else 5e-4) * (0.2 if flops > _LARGE_FLOPS else 4)
+        }
 
     def views(self, flops: int, images: int, augmentation: Json) -> int:
         """How many views of each image the teacher can afford to see, and how many differ."""
@@ -164,7 +174,9 @@ class Recipe:
         trains = asked and any(getattr(asked, name) is not None for name in Training.model_fields)
         # Features learnt on a large, general set carry over as they are; those of a small network do not.
         general = teacher.origin == "pretrained" or about["flops"] > _LARGE_FLOPS
-        return "head" if general and about["has_head"] and not trains else "all"
+        if general and about["has_head"] and not trains:
+            return "head" if teacher.model else self.effort.layers
+        return "all"
 
     def data_free_schedule(self, teacher: Json, student: Json, options: Json, rounds: int, pretrained: bool) -> Json:
         """An epoch is `rounds` steps of the generator."""
@@ -181,7 +193,7 @@ def method_defaults(spec: Spec, given: Json) -> Json:
     """Where a setting's default follows from the teacher, or from another setting."""
     defaults: Json = {}
     if all(teacher.origin == "pretrained" for teacher in spec.teachers):
-        defaults |= {"features": 20.0, "labels_overrule": True}
+        defaults |= EFFORTS[spec.effort].teaching | {"labels_overrule": True}
     if given.get("standardise") or given.get("anneal"):
         defaults["temperature"] = 2.0 if given.get("standardise") else 3.0
     if layers := spec.distill.teacher_layers or spec.distill.student_layers:

@@ -2,7 +2,6 @@
 
 import importlib
 from dataclasses import asdict
-from functools import partial
 from typing import cast
 
 from kdpipe.data.feed import Feed
@@ -15,8 +14,7 @@ from kdpipe.models import user_file
 from kdpipe.models.build import build, save
 from kdpipe.models.network import Blueprint, Network
 from kdpipe.specs.methods import INIT_METHODS, METHODS
-from kdpipe.specs.recipe import TINY_SIDE
-from kdpipe.training.inference import measure_statistics, validator
+from kdpipe.training.inference import validator
 from kdpipe.training.loop import Trainer
 from kdpipe.training.machine import Machine
 from kdpipe.training.optimizer import Schedule
@@ -40,10 +38,7 @@ def fit(job: Job, method: Method, machine: Machine, val: Images | None, stored_v
         "backdrops": job.settings.get("backdrops") and not (method.teacher.answer or stored_views),
     }
     feed = Feed(images, augmentation, schedule.batch_size, schedule.seed, machine.device, stored_views, **options)
-    validate = validator(val, job.context["flops"]) if val else None
-    zoomed = val and augmentation.crop and max(images.shape[:2]) > TINY_SIDE
-    settle = partial(measure_statistics, images=images) if zoomed else None
-    facts = Trainer(method, feed, schedule, machine, job).run(validate, settle)
+    facts = Trainer(method, feed, schedule, machine, job).run(validator(val, job.context["flops"]) if val else None)
     return publish(job, method.network, **facts)
 
 

@@ -74,7 +74,7 @@ class FrozenTeacher:
         if not self.large or (self.machine.bfloat16 and not self.about["convolutional"]) or not self._exported:
             return faithful
         rows = np.arange(min(len(self.train), int(np.clip(4e11 // self.about["flops"], 64, 256))))
-        parts = np.array_split(rows, 2 * -(-len(rows) // (2 * min(16, chunk_size(self.network.size, _CPU)))))
+        parts = np.array_split(rows, 2 * -(-len(rows) // (2 * min(16, chunk_size(self.network.size, _CPU) // 3))))
         views = [Views(self.train.pixels(part)).render(self.network.size, _CPU) for part in parts if len(part)]
         calibration = [{"image": each.contiguous().numpy()} for each in views[::2]]
         try:

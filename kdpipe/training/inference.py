@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from kdpipe.data.images import Images
 from kdpipe.data.views import PLAIN, Augmentation, Views
@@ -16,7 +16,6 @@ from kdpipe.training.loop import Validate
 
 Runner = Callable[[Tensor], Tensor]
 _VALIDATION_FLOPS = 2e12
-_STATISTICS_IMAGES = 1024
 
 
 def chunk_size(size: tuple[int, int], device: torch.device) -> int:
@@ -41,22 +40,6 @@ def logits_of(
     parts = np.array_split(rows, -(-len(rows) // chunk_size(network.size, device)))
     views = (Views(images.pixels(part), augmentation, part, view) for part in parts)
     return torch.cat([eager(network)(each.render(network.size, device)) for each in views]).cpu().numpy()
-
-
-def measure_statistics(network: Network, images: Images) -> None:
-    """Batch norm has seen zoomed crops, and the device will show it whole frames. Frozen layers keep theirs."""
-    norms = {m: m.momentum for m in network.modules() if isinstance(m, nn.BatchNorm2d) and m.training}
-    if not norms:
-        return
-    rows = np.random.default_rng(0).permutation(len(images))[:_STATISTICS_IMAGES]
-    network.eval()
-    for norm in norms:
-        norm.train().reset_running_stats()
-        norm.momentum = None  # a plain mean over the batches
-    for part in np.array_split(rows, max(1, len(rows) // 64)):
-        eager(network)(Views(images.pixels(part)).render(network.size, network.scale.device))
-    for norm, momentum in norms.items():
-        norm.momentum = momentum
 
 
 def validator(images: Images, flops: int) -> Validate:

@@ -51,11 +51,8 @@ class Trainer:
         self.best_weights: State = {}
         self.mean_weights: State = {}
 
-    def run(self, validate: Validate | None = None, settle: Callable[[Network], None] | None = None) -> Json:
-        """Trains to the end, from the last checkpoint if there is one, and leaves the chosen weights in place.
-
-        `settle` adjusts each candidate after the last step.
-        """
+    def run(self, validate: Validate | None = None) -> Json:
+        """Trains to the end, from the last checkpoint if there is one, and leaves the chosen weights in place."""
         self._restore()
         resumed_at = self.progress.step
         set_training(self.method)
@@ -68,9 +65,6 @@ class Trainer:
             if self.progress.step % _STEPS_BETWEEN_CHECKS == 0 or step + 1 == self.source.steps:
                 self._require_finite(self.sums)
             self.progress.seconds += time.perf_counter() - started
-            if settle and self.progress.step == self.steps:
-                for candidate in self.method.candidates():
-                    settle(candidate)
             if step + 1 == self.source.steps:
                 self._end_epoch(epoch + 1, validate)
             self.job.progress(f"epoch {epoch + 1}/{self.schedule.epochs}", self.progress.step, self.steps)

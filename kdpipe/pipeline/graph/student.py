@@ -8,7 +8,7 @@ from kdpipe.pipeline.stage import Stage
 from kdpipe.specs.model import Init, Training
 
 _INIT_SHARE = 0.15
-_WARM_START_PACE = 0.25
+_WARM_START_PACE, _GROWN_PACE = 0.25, 2
 _FOR_THE_GRAPH = ("generations", "peers", "trainer")
 
 
@@ -58,7 +58,11 @@ def _plan_distill(graph: Graph, name: str, start: Json, init: Stage | None, teac
     spec, objective, schedule = graph.spec, graph.objective, dict(graph.student_schedule)
     schedule |= {"seed": schedule["seed"] + seed_step, "average": spec.distill.weight_average}
     if init and init.task != "student:initialise" and not spec.distill.lr:  # it has learnt the task already
-        schedule["lr"] *= _WARM_START_PACE
+        # Trained kernels are large, and Muon's steps do not grow with them: at a low rate, new layers would stay idle.
+        bold = (
+            init.task == "student:grow" and schedule["optimizer"] == "muon" and graph.about("student")["convolutional"]
+        )
+        schedule["lr"] *= _GROWN_PACE if bold else _WARM_START_PACE
     methods = [
         part | {"options": {key: value for key, value in part["options"].items() if key not in _FOR_THE_GRAPH}}
         if "imports" not in part
