@@ -9,8 +9,8 @@ from typing import Any
 
 import click
 
-from kdpipe import __version__, api, summary
-from kdpipe.errors import InputError, KdpipeError, explain
+from kdpipe import __version__, api, finished, starter, summary
+from kdpipe.errors import KdpipeError
 from kdpipe.results import Result
 from kdpipe.specs.load import parse_override
 from kdpipe.specs.methods import describe_methods
@@ -97,7 +97,7 @@ def status(spec: str, as_json: bool, **options: Any) -> int:
 @click.option("--spec", default="spec.json", show_default=True, help="The file to write.")
 def init(folder: str | None, spec: str) -> None:
     """Write a spec for the images in FOLDER or, without one, the quickstart."""
-    print(f"Wrote {api.init(folder, spec)}. Next: kdpipe run {shlex.quote(spec)}")
+    print(f"Wrote {starter.init(folder, spec)}. Next: kdpipe run {shlex.quote(spec)}")
 
 
 @kdpipe.command()
@@ -117,7 +117,7 @@ def predict(model: str, images: tuple[Path, ...]) -> int:
     """Classify files and folders. MODEL is a spec, an output folder or an ONNX file."""
     from kdpipe.device.predict import print_predictions
 
-    return 2 if print_predictions(api.open_model(model), list(images)) else 0
+    return 2 if print_predictions(finished.open_model(model), list(images)) else 0
 
 
 @kdpipe.command()
@@ -148,7 +148,7 @@ def methods(as_json: bool) -> None:
 @click.option("--out", default="comparison", show_default=True, metavar="DIR", help="Where the page, CSV and JSON go.")
 def compare(runs: tuple[str, ...], as_json: bool, out: str) -> None:
     """Compare finished RUNS: specs, or the output folders of runs and sweeps."""
-    compared = api.compare(runs, out)
+    compared = finished.compare(runs, out)
     print(json.dumps({"status": "ok", **compared})) if as_json else summary.comparison(compared, compared["report"])
 
 
@@ -169,7 +169,7 @@ def main(arguments: list[str]) -> int:
         error.show()
         result = Result("invalid", error=error.format_message())
     except (KdpipeError, OSError, MemoryError) as error:
-        result = Result("invalid" if isinstance(error, InputError) else "failed", error=explain(error))
+        result = Result("ok").ended_by(error)
         summary.trouble(result)
     if "--json" in arguments:
         print(json.dumps(result.to_json()))

@@ -11,8 +11,13 @@ from typing import Any
 from kdpipe.errors import KdpipeError
 
 Json = dict[str, Any]
+PathLike = str | os.PathLike[str]
 OUTPUT_LEDGER = ".kdpipe-written.json"
 TEMPORARY_SUFFIX = ".kdpipe-tmp"
+
+
+def absolute(path: PathLike) -> Path:
+    return Path(path).expanduser().absolute()
 
 
 def digest_of(value: object) -> str:

@@ -2,7 +2,9 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Self
+
+from kdpipe.errors import InputError, explain
 
 Status = Literal["ok", "failed", "invalid", "gate_missed", "interrupted"]
 State = Literal["ran", "resumed", "cached", "failed", "pending"]
@@ -43,9 +45,14 @@ class Result:
     runs: list["Result"] = field(default_factory=list)
     """A sweep's cells."""
 
+    def ended_by(self, error: BaseException) -> Self:
+        self.status, self.error = "invalid" if isinstance(error, InputError) else "failed", explain(error)
+        return self
+
     def to_json(self) -> dict[str, Any]:
         if self.runs:
-            compared = {"report": str(self.report), "comparison": self.details} if self.report else {}
+            compared: dict[str, Any] = {"report": str(self.report), "comparison": self.details} if self.report else {}
+            compared |= {"error": self.error} if self.error else {}
             return {"status": self.status, "runs": [run.to_json() for run in self.runs]} | compared
         values = {key: str(value) if isinstance(value, Path) else value for key, value in vars(self).items()}
         del values["runs"]

@@ -117,7 +117,7 @@ def test_timm_models_and_transformers_need_no_settings(own, its, method):
 
 
 def noise_batch():
-    from kdpipe.data.feed import Batch
+    from kdpipe.data.batch import Batch
     from kdpipe.data.views import Views
 
     rows, pixels = np.arange(4), np.random.default_rng(0).integers(0, 256, (4, 64, 64, 3), np.uint8)

@@ -41,6 +41,13 @@ def test_small_classes_reach_every_split_in_any_order(seed, each, classes):
     assert (cut(hashes[order], labels[order]) == splits[order]).all()
 
 
+@pytest.mark.parametrize("size", [1, 3, 10])
+def test_groups_of_any_size_are_cut_in_the_asked_shares(size):
+    hashes, _, _ = draw(size, 600 * size, 1)
+    groups = np.arange(len(hashes)) // size
+    assert np.bincount(cut(hashes, groups % 2, groups)) / len(hashes) == pytest.approx([0.8, 0.1, 0.1], abs=0.04)
+
+
 @given(seeds)
 def test_identical_images_and_groups_never_straddle(seed):
     hashes, labels, random = draw(seed, 120, 3)

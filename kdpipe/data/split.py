@@ -79,7 +79,10 @@ def cut(images: Catalogue, tolerance: Array, splits: Array, shares: dict[int, fl
         return splits
     clusters = _clusters(images, tolerance)[pool]
     # A cluster goes where its largest picture's hash says, so a smaller copy added later does not move it.
-    order = np.lexsort((images.hashes[pool], -images.areas[pool].astype(np.int64), clusters))
+    # Ties go by the hash's low bits: the least of many whole hashes would nearly always draw the test split.
+    order = np.lexsort(
+        (images.hashes[pool], images.hashes[pool].astype(np.uint32), -images.areas[pool].astype(np.int64), clusters)
+    )
     _, leaders, clusters = np.unique(clusters[order], return_index=True, return_inverse=True)
     pool = pool[order]
     draw = images.hashes[pool[leaders]] / 2.0**64

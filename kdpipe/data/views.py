@@ -11,6 +11,7 @@ from kdpipe.job import Array
 from kdpipe.specs.recipe import TINY_SIDE
 
 _LOG_ASPECT = np.log(4 / 3)
+_SMALLEST_CROP = 0.35  # of the frame's area
 _COLOUR_CHANGE = 0.2
 
 
@@ -20,8 +21,6 @@ class Augmentation:
     horizontal: bool = False
     vertical: bool = False
     colour: bool = False
-    smallest_crop: float = 0.35
-    """As a share of the frame's area."""
 
 
 PLAIN = Augmentation()
@@ -71,7 +70,7 @@ class Views:
             reach = np.maximum(1, np.round(frame / 16))
             self.corner = np.floor(place * (2 * reach + 1)) - reach
         elif augmentation.crop:
-            area = augmentation.smallest_crop + area * (1 - augmentation.smallest_crop)
+            area = _SMALLEST_CROP + area * (1 - _SMALLEST_CROP)
             ratio = np.exp((2 * aspect - 1) * _LOG_ASPECT)
             self.extent = np.round(frame * np.sqrt(np.stack([area / ratio, area * ratio], 1)).clip(max=1))
             self.corner = np.floor(place * (frame - self.extent + 1))

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from kdpipe.data.feed import Batch
+from kdpipe.data.batch import Batch
 from kdpipe.export.qdq_graph import QdqGraph
 from kdpipe.methods.base import Losses, Method, Teaching
 from kdpipe.methods.kd import soft_target_losses

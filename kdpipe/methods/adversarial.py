@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from kdpipe.data.feed import Batch
+from kdpipe.data.batch import Batch
 from kdpipe.methods.base import Losses, Method, Update, label_losses
 
 _DISCRIMINATOR = {"optimizer": "sgd", "lr": 1e-3, "weight_decay": 0.0}

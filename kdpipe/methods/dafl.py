@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from kdpipe.data.feed import Batch
+from kdpipe.data.batch import Batch
 from kdpipe.methods.base import Losses, Method, Update
 from kdpipe.methods.kd import soft_target_losses
 from kdpipe.models.network import Network

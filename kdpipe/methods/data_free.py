@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from kdpipe.data.feed import Batch
+from kdpipe.data.batch import Batch
 from kdpipe.methods.base import Losses
 from kdpipe.methods.dafl import Generative, Generator, generator_losses
 from kdpipe.methods.kd import soft_target_losses

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from kdpipe.data.feed import Batch
+from kdpipe.data.batch import Batch
 from kdpipe.methods.base import Losses, warm_up
 from kdpipe.methods.kd import Softened, soft_target_losses
 

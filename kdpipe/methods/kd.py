@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from kdpipe.data.feed import Batch
+from kdpipe.data.batch import Batch
 from kdpipe.methods.base import Losses, Method, label_losses
 
 _STANDARDISED_STRENGTH = 10  # with alpha, the 9 of Sun et al.

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from kdpipe.data.feed import Batch
+from kdpipe.data.batch import Batch
 from kdpipe.methods.base import Losses, Method, label_losses
 from kdpipe.methods.kd import soft_target_losses
 from kdpipe.models.network import Network

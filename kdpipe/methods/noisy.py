@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from kdpipe.data.feed import Batch
+from kdpipe.data.batch import Batch
 from kdpipe.methods.base import Losses, Method
 from kdpipe.methods.logits import logit_loss
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from kdpipe.data.feed import Batch
+from kdpipe.data.batch import Batch
 from kdpipe.errors import InputError
 from kdpipe.methods.base import Losses, Method, label_losses
 from kdpipe.models import halves, layers

@@ -14,7 +14,7 @@ from kdpipe.models import published, weights
 from kdpipe.models.build import build
 from kdpipe.models.network import Blueprint, Network
 from kdpipe.models.onnx_model import OnnxModel, are_probabilities
-from kdpipe.specs.catalog import model_kind
+from kdpipe.specs.catalog import is_published, model_kind
 
 
 class _UnsuitedInputError(InputError):
@@ -27,7 +27,7 @@ def settle(role: str, wish: Json, job: Job) -> tuple[Network, Json]:
     facts: Json = {"licence": None, "labels": None, "prepared": False}
     size, mean, std = wish["size"] or wish["usual_size"], wish["data_mean"], wish["data_std"]
     channels = [wish["channels"], 4 - wish["channels"]]
-    if kind in ("timm", "torchvision"):
+    if is_published(wish["model"]):
         about = published.describe(wish["model"])
         if wish["pretrained"] and about.licence is None:
             raise InputError(f"{role}: {wish['model']} has no pretrained weights. Set {role}.pretrained to false.")

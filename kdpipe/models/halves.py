@@ -9,10 +9,7 @@ from torch import Tensor, nn
 from kdpipe.errors import InputError
 from kdpipe.models.layers import trace
 from kdpipe.models.network import Network
-
-
-class _DeepEnoughError(Exception):
-    pass
+from kdpipe.models.taps import DeepEnoughError
 
 
 class _Lower(nn.Module):
@@ -25,9 +22,9 @@ class _Lower(nn.Module):
 
         def stop(module: nn.Module, inputs: object, output: Tensor) -> None:
             found.append(output)
-            raise _DeepEnoughError
+            raise DeepEnoughError
 
-        with self.body.get_submodule(self.name).register_forward_hook(stop), contextlib.suppress(_DeepEnoughError):
+        with self.body.get_submodule(self.name).register_forward_hook(stop), contextlib.suppress(DeepEnoughError):
             self.body(x)
         return found[0]
 

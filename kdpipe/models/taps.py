@@ -23,8 +23,8 @@ class Outputs:
     """Of the paired layers, shallow to deep, each [batch, channels, height, width]."""
 
 
-class _DeepEnoughError(Exception):
-    pass
+class DeepEnoughError(Exception):
+    """Ends a forward pass from a hook."""
 
 
 class Tap:
@@ -48,11 +48,11 @@ class Tap:
             value = inputs[module_at(layer.relu)] if raw else output.to(torch.float32, copy=True)
             maps[layer.name] = as_map(value, self.network)
             if only_maps and len(maps) == len({layer.name for layer in self.layers}):
-                raise _DeepEnoughError
+                raise DeepEnoughError
 
         watched = {module_at(layer.relu) for layer in self.layers if self.before_relu and layer.relu}
         logits = torch.empty(0)
-        with contextlib.ExitStack() as hooks, contextlib.suppress(_DeepEnoughError):
+        with contextlib.ExitStack() as hooks, contextlib.suppress(DeepEnoughError):
             for module in watched | ({self.head} if self.head else set()):
                 hooks.enter_context(module.register_forward_pre_hook(keep_input))
             for layer in self.layers:

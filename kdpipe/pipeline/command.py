@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from kdpipe.errors import InputError, KdpipeError, explain
+from kdpipe.errors import KdpipeError
 from kdpipe.pipeline import records
 from kdpipe.pipeline.builder import Builder
 from kdpipe.pipeline.outputs import Outputs
@@ -115,4 +115,4 @@ class Command:
             result.notes += Outputs(self.out).write(comparison.files(result.details, result.name))
             result.report = self.out / comparison.PAGE
         except (KdpipeError, OSError) as error:
-            result.status, result.error = "invalid" if isinstance(error, InputError) else "failed", explain(error)
+            result.ended_by(error)

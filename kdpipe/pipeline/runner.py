@@ -6,7 +6,7 @@ import json
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
-from kdpipe.errors import InputError, KdpipeError, explain
+from kdpipe.errors import InputError, KdpipeError
 from kdpipe.files import Json, digest_of
 from kdpipe.pipeline import records
 from kdpipe.pipeline.builder import Builder, Order
@@ -52,8 +52,8 @@ class Run:
         except _FarEnoughError:
             pass
         except (KdpipeError, OSError, MemoryError) as error:
-            self.result.status = "invalid" if isinstance(error, InputError) else "failed"
-            self.result.error, self.wanted = explain(error), []
+            self.result.ended_by(error)
+            self.wanted = []
 
     def lay_out(self) -> None:
         """Builds only the quick stages that the rest of the graph depends on."""
@@ -150,7 +150,7 @@ class Run:
         spec, data = self.graph.spec, self.graph.stages.get("data")
         images = data and {key: data.settings[key] for key in ("images", "labels or splits", "shares")}
         stated = spec.model_dump(exclude={"name", "seed", "schema_file"}, warnings=False)
-        settings = digest_of([stated, images, sorted(self.graph.inputs.files)])
+        settings = digest_of([stated, spec.method, images, sorted(self.graph.inputs.files)])
         return {"settings": settings[:24], "data": digest_of(images)[:24], "seed": spec.seed, "choice": choice}
 
 

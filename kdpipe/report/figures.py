@@ -18,18 +18,16 @@ def _url(content: bytes, kind: str) -> str:
     return f"data:image/{kind};base64,{base64.b64encode(content).decode()}"
 
 
-def photo(pixels: Array) -> str:
+def photo(pixels: Array, kind: str = "jpeg") -> str:
     content = io.BytesIO()
-    Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels).save(content, "JPEG", quality=85)
-    return _url(content.getvalue(), "jpeg")
+    Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels).save(content, kind, quality=85)
+    return _url(content.getvalue(), kind)
 
 
 def strip(pictures: Array) -> str:
     """Side by side, with a white column after each."""
     row = np.hstack(list(np.pad(pictures, ((0, 0), (0, 0), (0, 1), (0, 0)), constant_values=255)))
-    content = io.BytesIO()
-    Image.fromarray(row[..., 0] if row.shape[2] == 1 else row).save(content, "PNG")
-    return _url(content.getvalue(), "png")
+    return photo(row, "png")
 
 
 def curves(histories: dict[str, list[Json]]) -> list[str]:

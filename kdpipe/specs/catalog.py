@@ -68,6 +68,10 @@ def model_kind(name: str) -> ModelKind:
     )
 
 
+def is_published(model: str) -> bool:
+    return model_kind(model) in ("timm", "torchvision")
+
+
 def architecture(model: str, size: Sequence[int], precision: str) -> str:
     """What a timing is filed under: latency does not depend on the weights."""
     name = (

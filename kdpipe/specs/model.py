@@ -17,7 +17,7 @@ from pydantic import (
 )
 
 from kdpipe import limits
-from kdpipe.specs.catalog import model_kind
+from kdpipe.specs.catalog import is_published, model_kind
 from kdpipe.specs.fields import (
     Column,
     Count,
@@ -152,19 +152,17 @@ class Teacher(Training):
 
     @property
     def origin(self) -> Literal["weights", "pretrained", "trained"]:
-        kind = model_kind(self.model) if self.model else "timm"
-        if self.weights or kind == "onnx":
+        if self.weights or self.is_onnx:
             return "weights"
-        published = kind in ("timm", "torchvision") and not self.epochs and not self.data
+        published = (not self.model or is_published(self.model)) and not self.epochs and not self.data
         return "pretrained" if (published if self.pretrained is None else self.pretrained) else "trained"
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        kind = model_kind(self.model) if self.model else "timm"
         origins = [name for name in ("epochs", "pretrained", "weights") if getattr(self, name)]
-        if len(origins) + (kind == "onnx") > 1:
+        if len(origins) + self.is_onnx > 1:
             raise ValueError("Give one origin: epochs, pretrained, weights or an ONNX file. To adapt it, use finetune.")
-        if self.pretrained and kind not in ("timm", "torchvision"):
+        if self.pretrained and self.model and not is_published(self.model):
             raise ValueError("Only timm: and torchvision: models can be pretrained.")
         if not self.model and self.origin != "pretrained":
             raise ValueError("Name the teacher's model.")
@@ -206,8 +204,7 @@ class Student(Block):
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        kind = model_kind(self.model) if self.model not in (None, "auto") and self.model else "timm"
-        if self.pretrained and kind not in ("timm", "torchvision"):
+        if self.pretrained and self.model and self.model != "auto" and not is_published(self.model):
             raise ValueError("Only timm: and torchvision: models can be pretrained.")
         return self
 
@@ -360,8 +357,8 @@ class Spec(Sweepable):
 
     @field_validator("finetune", mode="plain", json_schema_input_type=Finetune | bool | None)
     @classmethod
-    def _finetune(cls, value: Any) -> Finetune | Literal[False]:
-        return False if value is False or value is None else Finetune.model_validate({} if value is True else value)
+    def _finetune(cls, value: Any) -> Finetune | Literal[False] | None:
+        return value if value is False or value is None else Finetune.model_validate({} if value is True else value)
 
     @field_validator("teacher", mode="plain", json_schema_input_type=Teacher | list[Teacher])
     @classmethod

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from kdpipe.files import Json
-from kdpipe.specs.catalog import model_kind
+from kdpipe.specs.catalog import is_published, model_kind
 from kdpipe.specs.model import Spec, Teacher, Training
 
 TINY_SIDE = 64
@@ -58,10 +58,6 @@ _LAST_RESORTS = ("cifar_resnet20", "cifar_resnet8", "lenet5")
 
 def is_unbalanced(counts: list[int]) -> bool:
     return any(counts) and max(counts) >= 4 * min(filter(None, counts))
-
-
-def is_published(model: str) -> bool:
-    return model_kind(model) in ("timm", "torchvision")
 
 
 @dataclass(frozen=True)

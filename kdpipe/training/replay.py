@@ -5,7 +5,7 @@ import warnings
 import torch
 from torch import Tensor
 
-from kdpipe.data.feed import Batch
+from kdpipe.data.batch import Batch
 from kdpipe.methods.base import Losses
 from kdpipe.training.optimizer import Rate
 from kdpipe.training.step import Step

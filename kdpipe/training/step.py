@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from kdpipe.data.feed import Batch
+from kdpipe.data.batch import Batch
 from kdpipe.job import Team
 from kdpipe.methods.base import Losses, Method, Update
 from kdpipe.training.machine import Machine

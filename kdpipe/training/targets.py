@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kdpipe.data.feed import Batch
+from kdpipe.data.batch import Batch
 from kdpipe.data.images import Images
 from kdpipe.data.views import upload
 from kdpipe.files import Json

@@ -1,4 +1,10 @@
-"""Picks an automatic student from the timed candidates."""
+"""Picks an automatic student from the timed candidates, and says what such timings hold for."""
+
+import importlib.metadata
+import platform
+import re
+from functools import cache
+from pathlib import Path
 
 from kdpipe.errors import InputError
 from kdpipe.files import Json
@@ -49,3 +55,16 @@ def pick(measured: Json, gates: Gates, export: Export, device: Json | None) -> t
 HOW_TO_TIME_CANDIDATES = (
     "Remove the setting, run with --until budget, and benchmark the candidates folder on the device."
 )
+
+
+@cache
+def timing_conditions() -> Json:
+    """What a latency depends on, besides the model."""
+    runtimes = ("onnxruntime", "onnxruntime-gpu")
+    versions = [found.version for name in runtimes for found in importlib.metadata.distributions(name=name)]
+    cpuinfo = Path("/proc/cpuinfo")
+    model = re.findall(r"(?m)^(?:model name|CPU part|Model)\s*: (.*)", cpuinfo.read_text()) if cpuinfo.exists() else []
+    return {
+        "processor": [platform.machine(), *sorted(set(model) or [platform.processor()])],
+        "onnxruntime": versions[:1],
+    }

@@ -2,7 +2,8 @@
 
 from kdpipe.errors import InputError
 from kdpipe.files import Json
-from kdpipe.pipeline.graph.state import Graph, timing_conditions
+from kdpipe.pipeline.graph.budget import timing_conditions
+from kdpipe.pipeline.graph.state import Graph
 from kdpipe.pipeline.stage import Stage
 from kdpipe.specs.catalog import family
 

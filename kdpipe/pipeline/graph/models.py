@@ -5,12 +5,11 @@ from pathlib import Path
 from kdpipe.errors import InputError, some
 from kdpipe.files import Json
 from kdpipe.pipeline.graph import budget
-from kdpipe.pipeline.graph.state import Graph, timing_conditions
+from kdpipe.pipeline.graph.state import Graph
 from kdpipe.pipeline.stage import Stage
 from kdpipe.specs import sizes
-from kdpipe.specs.catalog import architecture, family, model_kind
+from kdpipe.specs.catalog import architecture, family, is_published, model_kind
 from kdpipe.specs.model import Paired, Teacher
-from kdpipe.specs.recipe import is_published
 
 _UNSAID = ("data_mean", "data_std", "mean", "std", "weights", "pretrained", "named", "like_teacher")
 
@@ -24,9 +23,8 @@ def resolve(graph: Graph) -> None:
     names["student"], size = _automatic(graph, common) if model == "auto" else (model, defaults.student_size(model))
     names |= {f"companion_{number}": name for number, name in enumerate(_companions(graph, names["student"]), 1)}
     for role in names.keys() - wishes.keys():
-        pretrained = is_published(names[role]) and spec.student.pretrained is not False
         own_size = defaults.student_size(names[role]) if spec.method == "projection" else size
-        wishes[role] = _wish(graph, names[role], own_size, data) | {"pretrained": pretrained}
+        wishes[role] = _student_wish(graph, names[role], own_size, data)
     if spec.init and spec.init.grows:
         wishes["student"] |= {"like_teacher": True, "size": None}
     pairing = {"init": _pairing(spec.init, spec.init.method)} if spec.init and not spec.init.grows else {}
@@ -44,10 +42,13 @@ def resolve_without_data(graph: Graph) -> None:
     names = {"teacher": asked.model, "student": student}
     blank = {"classes": [None, None], "shape": [0, 0, 1], "mean": None, "std": None}
     its = _asked_of(graph, asked, _wish(graph, asked.model, [28 if family(asked.model) == "mlp" else 32] * 2, blank))
-    own = _wish(graph, names["student"], spec.data.image_size, blank) | {"like_teacher": True, "classes": None}
-    own["pretrained"] = is_published(names["student"]) and spec.student.pretrained is not False
-    interface = spec.export.model_dump(include={"opset", "input", "batch"}) | {"fit": spec.data.fit}
-    _settle(graph, names, {"teacher": its, "student": own}, {"interface": interface, "pairing": {}, "cuts": False})
+    own = _student_wish(graph, student, spec.data.image_size, blank) | {"like_teacher": True, "classes": None}
+    _settle(
+        graph,
+        names,
+        {"teacher": its, "student": own},
+        {"interface": graph.asked_interface, "pairing": {}, "cuts": False},
+    )
 
 
 def _settle(graph: Graph, names: dict[str, str], wishes: Json, settings: Json) -> None:
@@ -61,7 +62,8 @@ def _settle(graph: Graph, names: dict[str, str], wishes: Json, settings: Json) -
     size, asked_size = graph.about("student")["blueprint"]["size"], graph.spec.data.image_size
     if asked_size and size != asked_size:
         raise InputError(f"A grown student keeps its teacher's input size, {size}. Remove data.image_size.")
-    _check_device_timings(graph)
+    for role in ("student", *(graph.companions if graph.spec.method == "mutual" else ())):
+        _check_device_timings(graph, role)
 
 
 def _pairing(block: Paired, method: str) -> Json:
@@ -98,6 +100,11 @@ def _wish(graph: Graph, model: str, size: list[int] | None, data: Json) -> Json:
     return wish | graph.inputs.model(model)
 
 
+def _student_wish(graph: Graph, model: str, size: list[int] | None, data: Json) -> Json:
+    pretrained = is_published(model) and graph.spec.student.pretrained is not False
+    return _wish(graph, model, size, data) | {"pretrained": pretrained}
+
+
 def _teacher_wish(graph: Graph, suffix: str, model: str) -> Json:
     asked, data = graph.members[suffix], graph.facts[graph.teacher_data(suffix)]
     return _asked_of(graph, asked, _wish(graph, model, graph.defaults.teacher_size(asked, model, data), data))
@@ -118,14 +125,16 @@ def _automatic(graph: Graph, common: Json) -> tuple[str, list[int]]:
         ],
         "other_precision": "fp16" if export.fp16 else "int8" if int8 else None,
     }
-    measured = graph.settle(Stage("budget", "resolve:budget", common | timing_conditions() | settings, alone=True))
+    measured = graph.settle(
+        Stage("budget", "resolve:budget", common | budget.timing_conditions() | settings, alone=True)
+    )
     chosen, graph.considered = budget.pick(measured, gates, export, graph.device)
     graph.recipe["budget"] = f"{chosen['name']}, the most promising that fits of {len(graph.considered)} candidates"
     return chosen["model"], chosen["size"]
 
 
-def _check_device_timings(graph: Graph) -> None:
-    export, blueprint = graph.spec.export, graph.about("student")["blueprint"]
+def _check_device_timings(graph: Graph, role: str) -> None:
+    export, blueprint = graph.spec.export, graph.about(role)["blueprint"]
     precision = "fp16" if export.fp16 else "int8" if export.int8 is True else "float"
     needed = architecture(blueprint["model"], blueprint["size"], precision)
     if graph.device and needed not in graph.device["latency_ms"]:

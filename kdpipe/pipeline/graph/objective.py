@@ -58,6 +58,8 @@ def _users_own(graph: "Graph", name: str) -> tuple[MethodInfo, Json]:
     said = graph.settle(Stage(f"method_{number + 1}" if number else "method", "resolve:method", identity))
     settings = {key: Setting(type(value), value, "") for key, value in said["settings"].items()}
     alternates = "it takes several updates a step" if said["own_updates"] else ""
+    if alternates and name != graph.spec.method:
+        raise InputError(f"distill.add: {name} can only be the main method, since {alternates}.")
     return MethodInfo("", "", said["needs"], settings | {"weight": SETTINGS["weight"]}, "", alternates), identity
 
 

@@ -1,11 +1,7 @@
 """A graph as it is being planned."""
 
-import importlib.metadata
-import platform
-import re
 from collections.abc import Callable
-from functools import cache, cached_property
-from pathlib import Path
+from functools import cached_property
 
 from kdpipe.errors import InputError
 from kdpipe.files import Json
@@ -140,9 +136,12 @@ class Graph:
         return self.schedule(self.spec.distill, self.transfer_images)
 
     @property
+    def asked_interface(self) -> Json:
+        return self.spec.export.model_dump(include={"opset", "input", "batch"}) | {"fit": self.spec.data.fit}
+
+    @property
     def interface(self) -> Json:
-        fixed = self.spec.export.model_dump(include={"opset", "input", "batch"})
-        return fixed | {"channels": self.channels, "fit": self.spec.data.fit}
+        return self.asked_interface | {"channels": self.channels}
 
     def add_training(
         self,
@@ -172,16 +171,3 @@ class Graph:
         what = f"{settings['layers']} layers" if "layers" in settings else what
         line = "{what}, {epochs} epochs, batch {batch_size}, {optimizer} at {lr:g}".format(what=what, **schedule)
         self.recipe[name] = "; ".join(filter(None, [self.recipe.get(name), line]))
-
-
-@cache
-def timing_conditions() -> Json:
-    """What a latency depends on, besides the model."""
-    runtimes = ("onnxruntime", "onnxruntime-gpu")
-    versions = [found.version for name in runtimes for found in importlib.metadata.distributions(name=name)]
-    cpuinfo = Path("/proc/cpuinfo")
-    model = re.findall(r"(?m)^(?:model name|CPU part|Model)\s*: (.*)", cpuinfo.read_text()) if cpuinfo.exists() else []
-    return {
-        "processor": [platform.machine(), *sorted(set(model) or [platform.processor()])],
-        "onnxruntime": versions[:1],
-    }

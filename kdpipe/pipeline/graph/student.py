@@ -5,6 +5,7 @@ from kdpipe.files import Json
 from kdpipe.pipeline.graph import teacher
 from kdpipe.pipeline.graph.state import Graph
 from kdpipe.pipeline.stage import Stage
+from kdpipe.specs.methods import SETTINGS
 from kdpipe.specs.model import Init, Training
 
 _INIT_SHARE = 0.15
@@ -12,7 +13,7 @@ _WARM_START_PACE, _GROWN_PACE = 0.25, 2
 _FOR_THE_GRAPH = ("generations", "peers", "trainer")
 
 
-def _on_labels(smoothing: float = 0.1) -> Json:
+def _on_labels(smoothing: float = SETTINGS["smoothing"].default) -> Json:
     return {"methods": [{"method": "labels", "options": {"smoothing": smoothing}}]}
 
 

@@ -4,8 +4,7 @@ from kdpipe.errors import InputError, some
 from kdpipe.files import Json
 from kdpipe.pipeline.graph.state import Graph
 from kdpipe.pipeline.stage import Stage
-from kdpipe.specs.catalog import family, model_kind
-from kdpipe.specs.recipe import is_published
+from kdpipe.specs.catalog import family, is_published, model_kind
 
 _CHEAP_PASSES_FLOPS = 5e12
 _VIEWS_FOR_A_HEAD = 3
