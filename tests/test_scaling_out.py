@@ -5,8 +5,10 @@ import shutil
 import socket
 import subprocess
 import sys
+import threading
 import urllib.parse
 import urllib.request
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +17,8 @@ import pytest
 import torch
 from helpers import built, checkpoints, facts_of, is_alive, ran, start, wait_for, write_spec
 from safetensors.torch import load_file
+
+from kdpipe.job import Job, Team
 
 OFTEN = {"KDPIPE_CHECKPOINT_SECONDS": "0.05"}
 
@@ -95,21 +99,19 @@ def weights(folder, result):
 
 def test_two_ranks_follow_one_processs_gradients_and_resume_exactly_after_one_dies(session, project, tmp_path):
     """Under SGD the weights are sums of gradients. The batch is odd, so that the ranks' parts differ."""
-    spec = write_spec(project, distill={"optimizer": "sgd", "lr": 0.003, "epochs": 20, "batch_size": 15, "views": 3})
+    spec = write_spec(project, distill={"optimizer": "sgd", "lr": 0.003, "epochs": 20, "batch_size": 15})
     alone = shutil.copytree(project, tmp_path / "alone")
     one = session.run(alone / "spec.json", until="distill")
 
     other = start("join", ".kdpipe", "--node", 1, cwd=project)
     try:
         two = session.run(spec, until="distill", nodes=2, master=f"127.0.0.1:{free_port()}")
-        assert ran(two) == {"targets", "distill"}
-        assert other.communicate(timeout=30)[1].count("Joining") == 2
+        assert ran(two) == {"distill"}
+        assert other.communicate(timeout=30)[1].count("Joining") == 1
     finally:
         other.kill()
     undisturbed = weights(project, two)
     torch.testing.assert_close(undisturbed, weights(alone, one), atol=1e-4, rtol=1e-3)
-    views = [np.load(built(folder, run, "targets") / "view-2.npy") for folder, run in ((project, two), (alone, one))]
-    assert np.array_equal(*views)
 
     shutil.rmtree(built(project, two, "distill"))
     process = start("run", spec, "--devices", 2, "--until", "distill", cwd=project, env=OFTEN)
@@ -121,6 +123,45 @@ def test_two_ranks_follow_one_processs_gradients_and_resume_exactly_after_one_di
     resumed = session.run(spec, until="distill", devices=2)
     assert facts_of(project, resumed, "distill")["resumed_at_step"] > 0
     torch.testing.assert_close(weights(project, resumed), undisturbed, atol=0, rtol=0)
+
+
+class Threads(Team):
+    """Ranks without the cost of starting processes."""
+
+    size = 3
+
+    def __init__(self, rank, barrier, board):
+        self.rank, self.barrier, self.board = rank, barrier, board
+
+    def _everyones(self, value):
+        self.board[self.rank] = value
+        self.barrier.wait()
+        values = list(self.board)
+        self.barrier.wait()
+        return values
+
+    def share(self, compute):
+        return self._everyones(None if self.rank else compute())[0]
+
+    def gather(self, value):
+        return self._everyones(value) * (not self.rank)
+
+
+def test_ranks_divide_a_pass_and_all_get_the_whole(tmp_path):
+    barrier, board, starts = threading.Barrier(3, timeout=20), [None] * 3, [[], [], []]
+
+    def rank(number):
+        def block(start, stop):
+            starts[number].append(start)
+            return np.arange(start, stop)
+
+        (own := tmp_path / str(number)).mkdir()
+        job = Job(own, own, team=Threads(number, barrier, board))
+        return job.rows(own / "rows.npy", [15], int, block, label="", chunk=4).tolist()
+
+    with ThreadPoolExecutor(3) as pool:
+        assert list(pool.map(rank, range(3))) == [list(range(15))] * 3
+    assert starts == [[0, 12], [4], [8]]
 
 
 def test_a_method_that_cannot_be_sharded_says_so_at_planning(session, project):
