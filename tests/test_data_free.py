@@ -11,7 +11,7 @@ from kdpipe.data.feed import Rounds
 from kdpipe.job import ALONE, Job
 from kdpipe.methods.base import Teaching
 from kdpipe.methods.dafl import Dafl
-from kdpipe.methods.data_free import DataFree
+from kdpipe.methods.data_free import DataFree, Pool, inherit
 from kdpipe.models.build import build
 from kdpipe.models.network import Blueprint
 from kdpipe.specs.methods import METHODS
@@ -111,7 +111,7 @@ def test_the_generator_widens_the_gap_and_the_student_narrows_it(tmp_path):
     def gap():
         torch.manual_seed(0)
         images = method.generate(32)
-        return (method.answer(images).softmax(1) - teacher(images).softmax(1)).abs().sum(1).mean().item()
+        return (method.network(images).softmax(1) - teacher(images).softmax(1)).abs().sum(1).mean().item()
 
     gaps = [gap()]
     for update in step.updates[:2]:
@@ -121,3 +121,60 @@ def test_the_generator_widens_the_gap_and_the_student_narrows_it(tmp_path):
         gaps.append(gap())
     assert gaps[0] < gaps[1] > gaps[2]
     assert all(value.equal(before[key]) for key, value in teacher.state_dict().items())
+
+
+def network(model, tmp_path, seed=0, side=16):
+    return build(Blueprint(model, 3, 3, [side, side], [0.5], [0.3]), Job(tmp_path, tmp_path), seed=seed).eval()
+
+
+@pytest.mark.parametrize(
+    ("teacher", "student", "key", "part"),
+    [
+        ("cifar_resnet20", "cifar_resnet8", "layer3.0.bn2.running_var", ...),
+        ("cifar_resnet8x2", "cifar_resnet8", "layer3.0.conv2.weight", (slice(64), slice(64))),
+        ("lenet5", "lenet5_half", "conv2.weight", (slice(8), slice(3))),
+        ("mlp_120", "mlp_80", "fc3.weight", (slice(3), slice(80))),
+    ],
+)
+def test_a_shallower_or_thinner_student_inherits(tmp_path, teacher, student, key, part):
+    teacher, student = network(teacher, tmp_path), network(student, tmp_path, seed=1)
+    teacher.train()(teacher.example())
+    assert inherit(student, teacher)
+    assert student.body.state_dict()[key].equal(teacher.body.state_dict()[key][part])
+
+
+@pytest.mark.parametrize(
+    ("teacher", "student", "side"),
+    [
+        ("cifar_resnet8", "cifar_resnet14", 16),
+        ("lenet5_half", "lenet5", 16),
+        ("cifar_resnet8_k5", "cifar_resnet8", 16),
+        ("cifar_resnet8", "lenet5", 16),
+        ("mlp_120", "mlp_80", 8),
+    ],
+)
+def test_any_other_student_is_left_as_it_is(tmp_path, teacher, student, side):
+    student, untouched = (network(student, tmp_path, seed=1, side=side) for _ in range(2))
+    assert not inherit(student, network(teacher, tmp_path))
+    assert student(student.example()).equal(untouched(student.example()))
+
+
+@pytest.mark.parametrize("inherits", [True, False])
+def test_only_an_heir_learns_the_teachers_maps(tmp_path, inherits):
+    options = {key: setting.default for key, setting in METHODS["data_free"].settings.items()}
+    teacher = network("cifar_resnet14", tmp_path).requires_grad_(False)
+    options |= {"batch_size": 8, "rounds": 1, "inherit": inherits}
+    method = DataFree(network("cifar_resnet8", tmp_path, seed=1), Teaching(network=teacher), options)
+    batch = Rounds(1, 8, torch.device("cpu")).batch(0, 0)
+    method.generator_losses(batch, torch.ones(()))
+    assert method.network.body.conv1.weight.equal(teacher.body.conv1.weight) == inherits
+    assert ("maps" in method.losses(batch, torch.ones(()))) == inherits
+
+
+def test_the_pool_gives_only_what_it_was_given_and_keeps_taking_more():
+    torch.manual_seed(0)
+    pool = Pool((4, 4, 1), batch_size=2, rounds=3)
+    for shade in range(1, 10):
+        pool.add(torch.full((2, 1, 4, 4), float(shade)))
+        drawn = set(pool.draw(200).unique().tolist())
+        assert shade in drawn and len(drawn) == min(shade, 3) and 0 not in drawn

@@ -50,6 +50,8 @@ class Generative(Method):
     """A method that makes its own images."""
 
     generator: nn.Module
+    inherited = False
+    """Whether the student starts from the teacher's weights."""
 
     def build(self) -> None:
         assert self.teacher.network
@@ -59,11 +61,11 @@ class Generative(Method):
         """On the pixels' scale, at the teacher's size."""
         raise NotImplementedError
 
-    def answer(self, images: Tensor) -> Tensor:
-        if self.network.size != self.judge.network.size:
-            images = F.interpolate(images, self.network.size, mode="bilinear", antialias=True)
-        logits: Tensor = self.network(images)
-        return logits.float()
+    def for_student(self, images: Tensor) -> Tensor:
+        if self.network.size == self.judge.network.size:
+            return images
+        resized: Tensor = F.interpolate(images, self.network.size, mode="bilinear", antialias=True)
+        return resized
 
     def generator_losses(self, batch: Batch, progress: Tensor) -> Losses:
         raise NotImplementedError
@@ -96,4 +98,5 @@ class Dafl(Generative):
 
     def losses(self, batch: Batch, progress: Tensor) -> Losses:
         images, taught = self._made(batch)
-        return {"soft targets": soft_target_losses(self.answer(images.detach()), taught.logits.detach(), 1).mean()}
+        own = self.network(self.for_student(images.detach())).float()
+        return {"soft targets": soft_target_losses(own, taught.logits.detach(), 1).mean()}

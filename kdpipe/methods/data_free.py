@@ -13,8 +13,14 @@ from kdpipe.data.batch import Batch
 from kdpipe.methods.base import Losses
 from kdpipe.methods.dafl import Generative, Generator, generator_losses
 from kdpipe.methods.kd import soft_target_losses
+from kdpipe.models.layers import stage_ends
+from kdpipe.models.network import Network
+from kdpipe.models.taps import Tap
 
 _POOL_BYTES = 64_000_000
+_MATCHED_STAGES, _MAPS_WEIGHT = 3, 50
+_WIDE_HEIR_PACE = 0.2
+"""Wide linear layers forget what they inherited at the rate that suits a fresh start."""
 
 
 @contextlib.contextmanager
@@ -51,31 +57,52 @@ class _Moments(torch.autograd.Function):
 
 
 class Pool(nn.Module):
-    """Generated images with the teacher's logits. Once it is full, a new batch replaces a random old one."""
+    """Generated images. Once it is full, a new batch replaces a random old one."""
 
     images: Tensor
-    logits: Tensor
     added: Tensor
 
-    def __init__(self, shape: tuple[int, ...], classes: int, batch_size: int, rounds: int) -> None:
+    def __init__(self, shape: tuple[int, ...], batch_size: int, rounds: int) -> None:
         super().__init__()
         self.batch_size = batch_size
-        self.batches = max(2, min(rounds, _POOL_BYTES // (batch_size * (math.prod(shape) + 4 * classes))))
+        self.batches = max(2, min(rounds, _POOL_BYTES // (batch_size * math.prod(shape))))
         self.register_buffer("images", torch.zeros(self.batches * batch_size, *shape, dtype=torch.uint8))
-        self.register_buffer("logits", torch.zeros(self.batches * batch_size, classes))
         self.register_buffer("added", torch.zeros((), dtype=torch.long))
 
     @torch.no_grad()
-    def add(self, images: Tensor, logits: Tensor) -> None:
+    def add(self, images: Tensor) -> None:
         place = torch.where(self.added < self.batches, self.added, torch.randint_like(self.added, self.batches))
         rows = place * self.batch_size + torch.arange(self.batch_size, device=place.device)
-        self.images[rows], self.logits[rows] = images.round().byte().permute(0, 2, 3, 1), logits
+        self.images[rows] = images.round().byte().permute(0, 2, 3, 1)
         self.added += 1
 
-    def draw(self) -> tuple[Tensor, Tensor]:
+    def draw(self, count: int) -> Tensor:
         held = self.added.clamp(max=self.batches) * self.batch_size
-        rows = torch.randint(2**31, (self.batch_size,), device=held.device) % held
-        return self.images[rows].permute(0, 3, 1, 2).float(), self.logits[rows]
+        return self.images[torch.randint(2**31, (count,), device=held.device) % held].permute(0, 3, 1, 2).float()
+
+
+def shifted(images: Tensor, share: float) -> Tensor:
+    """All by one random offset, of up to this share of each side."""
+    for axis in (2, 3):
+        side = images.shape[axis]
+        reach = max(1, int(share * side))
+        shift = torch.randint(-reach, reach + 1, (1,), device=images.device)
+        images = images.index_select(axis, (torch.arange(side, device=images.device) + shift).clamp(0, side - 1))
+    return images.contiguous(memory_format=torch.channels_last)
+
+
+def inherit(student: Network, teacher: Network) -> bool:
+    """A student that is the teacher less some blocks or units takes the weights of the rest. Returns whether it is."""
+    own, its = student.body.state_dict(), teacher.body.state_dict()
+    parts = {
+        key: its[key][tuple(map(slice, own[key].shape[:2]))]
+        for key in own
+        if key in its and its[key].ndim == own[key].ndim
+    }
+    fits = student.size == teacher.size and all(key in parts and parts[key].shape == own[key].shape for key in own)
+    if fits:
+        student.body.load_state_dict(parts)
+    return fits
 
 
 class DataFree(Generative):
@@ -83,28 +110,40 @@ class DataFree(Generative):
         super().build()
         teacher, options = self.judge.network, self.options
         self.generator = Generator(teacher, options["generator_width"], 1e-5)
+        # Its first images are about as bright as those that the teacher was normalised for.
+        brightness = (-teacher.shift / teacher.scale).mean((0, 2, 3)) / 255
+        self.generator.body[-1].bias.data = brightness.logit(0.1) / 2
         shape = (*teacher.size, teacher.blueprint.channels)
-        self.pool = Pool(shape, teacher.blueprint.classes, options["batch_size"], options["rounds"])
+        self.pool = Pool(shape, max(2, options["batch_size"] // 2), options["rounds"])
+        self.inherited = options["inherit"] and inherit(self.network, teacher)
+        if self.inherited and not any(isinstance(module, nn.Conv2d) for module in teacher.modules()):
+            self.paces[self.network] = _WIDE_HEIR_PACE
+        # An heir's stages start close to the teacher's, and whole maps say far more than logits do.
+        ends = zip(stage_ends(teacher)[::-1], stage_ends(self.network)[::-1], strict=False) if self.inherited else []
+        pairs = [(its, own) for its, own in ends if its.shape == own.shape][:_MATCHED_STAGES]
+        self.teach, self.learn = Tap(teacher, [its for its, _ in pairs]), Tap(self.network, [own for _, own in pairs])
 
     def generate(self, count: int) -> Tensor:
-        images: Tensor = 255 * self.generator(count).sigmoid()
-        # A random shift keeps the generator from painting patterns that work at one alignment only.
-        for axis in (2, 3):
-            side, reach = images.shape[axis], max(1, images.shape[axis] // 16)
-            shift = torch.randint(-reach, reach + 1, (1,), device=images.device)
-            images = images.index_select(axis, (torch.arange(side, device=images.device) + shift).clamp(0, side - 1))
-        return images.contiguous(memory_format=torch.channels_last)
+        # The shift keeps the generator from painting patterns that work at one alignment only.
+        return shifted(255 * (2 * self.generator(count)).sigmoid(), 1 / 16)
 
     def generator_losses(self, batch: Batch, progress: Tensor) -> Losses:
-        images = self.generate(len(batch.rows))
+        images = self.generate(self.pool.batch_size)
+        self.pool.add(images)
         with statistics_gaps(self.judge.network) as gaps:
             taught = self.judge(images)
-        self.pool.add(images, taught.logits)
         losses = generator_losses(taught)
-        # Bounded, so that the generator gains nothing from images that are ever more absurd.
-        losses["gap"] = -(self.answer(images).softmax(1) - taught.logits.softmax(1)).abs().sum(1).mean()
+        if self.options["gap"]:
+            # Bounded, so that the generator gains nothing from images that are ever more absurd.
+            own = self.network(self.for_student(images)).float()
+            losses["gap"] = -(own.softmax(1) - taught.logits.softmax(1)).abs().sum(1).mean()
         return self.weighted(losses | ({"statistics": torch.stack(gaps).sum()} if gaps else {}))
 
     def losses(self, batch: Batch, progress: Tensor) -> Losses:
-        images, taught = self.pool.draw()
-        return {"soft targets": soft_target_losses(self.answer(images), taught, self.options["temperature"]).mean()}
+        images = shifted(self.pool.draw(len(batch.rows)), 1 / 8)
+        own, its = self.learn(self.for_student(images)), self.teach(images)
+        losses = {"soft targets": soft_target_losses(own.logits, its.logits, self.options["temperature"]).mean()}
+        if its.maps:
+            gaps = [F.mse_loss(a, b) / (b.square().mean() + 1e-12) for a, b in zip(own.maps, its.maps, strict=True)]
+            losses["maps"] = _MAPS_WEIGHT * torch.stack(gaps).sum()
+        return losses

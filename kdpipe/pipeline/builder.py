@@ -60,6 +60,8 @@ class Builder:
         self.doomed: set[str] = set()
         """Forced stages that are still to be discarded."""
         self.forced: set[str] = set()
+        self.scheduler_found = False
+        """A central scheduler that has answered once is waited for when it goes away."""
         self._present: set[str] = set()
         self._orders: dict[str, list[Order]] = {}
         self._idle: queue.LifoQueue[int] = queue.LifoQueue()
@@ -107,7 +109,7 @@ class Builder:
         self._slots, self._named = len(self.hosts) if side_by_side else 1, len(orders) > 1
         from kdpipe.pipeline import scheduler
 
-        scheduler.build(list(pending.values()), self, self._slots, self.resources.scheduler)
+        scheduler.build(list(pending.values()), self, self._slots)
 
     def is_wanted(self, stage: Stage) -> bool:
         return not all(order.failed for order in self._orders[stage.id])

@@ -66,8 +66,9 @@ class _OneAtATime:
         return call
 
 
-def build(stages: Sequence[Stage], builder: Builder, workers: int, url: str | None) -> None:
+def build(stages: Sequence[Stage], builder: Builder, workers: int) -> None:
     """Returns when no stage is wanted any more. Each Luigi worker is a thread that waits on a process."""
+    url = builder.resources.scheduler
     with _without_configuration():
         from luigi.rpc import RemoteScheduler
         from luigi.scheduler import Scheduler
@@ -78,11 +79,12 @@ def build(stages: Sequence[Stage], builder: Builder, workers: int, url: str | No
         schedulers: list[Any] = (
             [RemoteScheduler(url) for _ in range(workers)] if url else [_OneAtATime(Scheduler())] * workers
         )
-        if url and not builder.outcomes:
+        if url and not builder.scheduler_found:
             try:
                 schedulers[0].resource_list()
             except (*UNREACHABLE, ValueError, KeyError):
                 raise InputError(f"No luigid answers at {url}. docs/scaling.md shows how to start one.") from None
+            builder.scheduler_found = True
         with ThreadPoolExecutor(workers) as threads:
             try:
                 running = {threads.submit(_work, tasks, builder, scheduler, url) for scheduler in schedulers}

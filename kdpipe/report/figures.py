@@ -33,10 +33,14 @@ def strip(pictures: Array) -> str:
 def curves(histories: dict[str, list[Json]]) -> list[str]:
     """Validation accuracy, and training loss."""
     accuracy = {n: [(r["epoch"], 100 * r["val"]["top1"]) for r in h if "val" in r] for n, h in histories.items()}
-    loss = {name: [(r["epoch"], sum(r["losses"].values())) for r in history] for name, history in histories.items()}
+    loss = {name: [(r["epoch"], _student_loss(r["losses"])) for r in history] for name, history in histories.items()}
     scale = "log" if all(value > 0 for points in loss.values() for _, value in points) else "linear"
     charts = [_chart("Validation accuracy, %", accuracy, "linear")] if any(accuracy.values()) else []
     return [*charts, _chart("Training loss", loss, scale)]
+
+
+def _student_loss(terms: dict[str, float]) -> float:
+    return sum(value for name, value in terms.items() if not name.startswith("generator: "))
 
 
 def _chart(title: str, lines: dict[str, list[tuple[int, float]]], scale: str) -> str:

@@ -99,12 +99,13 @@ _APPRENTICE = {
 }
 _DAFL = _generator(32, 0.2, 1.0, 5.0, 0.1)
 _DATA_FREE = (
-    _generator(16, 0.005, 0.5, 5.0, 0.0)
+    _generator(16, 0.01, 0.5, 5.0, 0.0)
     | _temperature(4.0)
     | {
-        "statistics": Setting(Weight, 1.0, "Rewards images that match the teacher's batch-norm statistics."),
+        "statistics": Setting(Weight, 0.3, "Rewards images that match the teacher's batch-norm statistics."),
         "gap": Setting(Weight, 1.0, "Rewards images on which the student and the teacher differ."),
-        "replays": Setting(Annotated[int, Field(ge=1, le=100)], 4, "The student's steps for each of the generator's."),
+        "replays": Setting(Annotated[int, Field(ge=1, le=100)], 2, "The student's steps for each of the generator's."),
+        "inherit": Setting(bool, True, "A student that is a shallower or thinner teacher starts from its weights."),
     }
 )
 _OWN_NETWORKS = "it decides which networks are trained"

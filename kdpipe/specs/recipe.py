@@ -43,7 +43,7 @@ EFFORTS = {
     ),
 }
 _LARGE_FLOPS = 1e9
-_GENERATOR_FLOPS, _DATA_FREE_SHARE = 1e7, 20
+_GENERATOR_FLOPS, _DATA_FREE_SHARE = 1e7, 10
 _SPEEDS = {"cuda": 8.0, "mps": 3.0, "cpu bfloat16": 1.0, "cpu": 0.4}
 
 # Architectures for an automatic student, with their published ImageNet top-1, and about what each size costs of it.
@@ -58,6 +58,13 @@ _LAST_RESORTS = ("cifar_resnet20", "cifar_resnet8", "lenet5")
 
 def is_unbalanced(counts: list[int]) -> bool:
     return any(counts) and max(counts) >= 4 * min(filter(None, counts))
+
+
+def data_free_cost(teacher: float, student: float, options: Json) -> float:
+    """Of a round, for each image of a batch, given that of a forward pass. A backward pass costs two."""
+    if "replays" not in options:
+        return 3 * (teacher + student)
+    return float(1.5 * (teacher + student) + options["replays"] * (teacher + 3 * student))
 
 
 @dataclass(frozen=True)
@@ -177,10 +184,10 @@ class Recipe:
     def data_free_schedule(self, teacher: Json, student: Json, options: Json, rounds: int, pretrained: bool) -> Json:
         """An epoch is `rounds` steps of the generator."""
         asked = self.spec.distill
-        batch_size = asked.batch_size or (128 if max(teacher["blueprint"]["size"]) <= TINY_SIDE else 32)
-        flops = teacher["flops"] + (1 + options.get("replays", 0)) * student["flops"] + _GENERATOR_FLOPS
+        batch_size = asked.batch_size or (64 if max(teacher["blueprint"]["size"]) <= TINY_SIDE else 32)
+        flops = data_free_cost(teacher["flops"], student["flops"], options) / 3 + _GENERATOR_FLOPS
         affordable = _DATA_FREE_SHARE * self.effort.student_flops * self.speed / (flops * rounds * batch_size)
-        epochs = asked.epochs or round(min(self.effort.most_epochs, max(2, affordable)))
+        epochs = asked.epochs or round(min(2 * self.effort.most_epochs, max(2, affordable)))
         settled = asked.model_copy(update={"epochs": epochs, "batch_size": batch_size})
         return self.schedule(settled, student, rounds * batch_size, pretrained, self.spec.seed)
 

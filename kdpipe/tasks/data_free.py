@@ -3,7 +3,6 @@
 import numpy as np
 import torch
 from torch import nn
-from torch.nn import functional as F
 
 from kdpipe.data.build import INDEX
 from kdpipe.data.feed import Rounds
@@ -26,6 +25,7 @@ def train(job: Job) -> Json:
     schedule, (part,) = Schedule(**settings["schedule"]), settings["methods"]
     teacher = machine.place(load(job, "teacher")).requires_grad_(False)
     options = part["options"] | {"batch_size": schedule.batch_size, "rounds": schedule.epochs * settings["rounds"]}
+    options["inherit"] = options.get("inherit") and not settings["pretrained"]
     method = method_class(part, job)(fresh(job, settings, schedule.seed), Teaching(network=teacher), options)
     assert isinstance(method, Generative)
     rounds = Rounds(settings["rounds"], schedule.batch_size, machine.device)
@@ -39,10 +39,10 @@ def train(job: Job) -> Json:
         for _ in range(-(-settings["samples"] // schedule.batch_size)):
             images = method.generate(schedule.batch_size).round().clamp(0, 255)
             labels.append(teacher(images).argmax(1).cpu())
-            sized = F.interpolate(images, method.network.size, mode="bilinear", antialias=True)
-            pixels.append(sized.round().byte().permute(0, 2, 3, 1).cpu())
+            pixels.append(method.for_student(images).round().byte().permute(0, 2, 3, 1).cpu())
     np.savez(job.out / "samples.npz", pixels=torch.cat(pixels), labels=torch.cat(labels))
-    return publish(job, method.network, **facts, distilled=True)
+    notes = ["The student started from a part of the teacher's weights."] if method.inherited else []
+    return publish(job, method.network, **facts, distilled=True, notes=notes)
 
 
 def generated(job: Job) -> Json:

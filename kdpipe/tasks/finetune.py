@@ -66,8 +66,10 @@ def _store_views(job: Job, folder: Path, quick: Runner, exact: Runner, network: 
 
 
 class _OnStoredViews(Method):
-    upper: nn.Module
-    stored: StoredViews
+    def __init__(self, network: Network, upper: nn.Module, stored: StoredViews) -> None:
+        super().__init__(network, Teaching(), {})
+        # Held as a function, since its modules are registered already, as the network's.
+        self.upper, self.stored = upper.__call__, stored
 
     def losses(self, batch: Batch, progress: Tensor) -> Losses:
         logits = self.upper(batch.fetch(self.stored.seen).view(torch.bfloat16).float()).float()
@@ -108,9 +110,7 @@ def _last_blocks_on_stored_views(job: Job, network: Network, joint: str, machine
     fitted = fit_head(views, train.labels, held_out, val.labels, head.out_features)
     # Softened, or the training images, which it gets right already, would give no gradient.
     head.weight.data, head.bias.data = (part.to(machine.device) / _SOFTENING for part in fitted)
-    method = _OnStoredViews(network, Teaching(), {})
-    # Not registered: its modules are the network's.
-    vars(method).update(upper=upper, stored=StoredViews(job.team.share(lambda: folder)))
+    method = _OnStoredViews(network, upper, StoredViews(job.team.share(lambda: folder)))
     facts = fit(job, method, machine, val, job.settings["views"])
     features(job.out, "the tuned teacher's features")
     return facts

@@ -5,8 +5,10 @@ from kdpipe.files import Json
 from kdpipe.pipeline.graph import data, models, teacher
 from kdpipe.pipeline.graph.state import Graph
 from kdpipe.pipeline.stage import Stage
+from kdpipe.specs.recipe import data_free_cost
 
 ROUNDS_AN_EPOCH = 120
+_GENERATOR_SECONDS = 3e-4
 _GENERATED = {"train": 1024, "val": 512, "test": 1024}
 
 
@@ -32,11 +34,11 @@ def plan(graph: Graph) -> None:
         "samples": sum(_GENERATED.values()),
     }
     images = schedule["epochs"] * ROUNDS_AN_EPOCH * schedule["batch_size"]
-    seconds = images * (4 * its["seconds"] + 4 * (1 + part["options"].get("replays", 0.5)) * own["seconds"])
+    seconds = images * (_GENERATOR_SECONDS + 1.3 * data_free_cost(its["seconds"], own["seconds"], part["options"]))
     context = {"flops": its["flops"], "own_code": graph.has_own_code}
     inputs = graph.named("teacher")
     graph.add(Stage("distill", "data_free:train", settings, inputs, {}, context, seconds=seconds, disk=300_000_000))
-    graph.recipe["distill"] = "{}, {epochs} epochs of {} generated batches of {batch_size}".format(
+    graph.recipe["distill"] = "{}, {epochs} epochs of {} rounds, batch {batch_size}".format(
         graph.objective.words[0], ROUNDS_AN_EPOCH, **schedule
     )
 
