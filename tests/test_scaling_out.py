@@ -18,7 +18,13 @@ import torch
 from helpers import built, checkpoints, facts_of, is_alive, ran, start, wait_for, write_spec
 from safetensors.torch import load_file
 
+from kdpipe.errors import InputError
 from kdpipe.job import Job, Team
+from kdpipe.pipeline import scheduler
+from kdpipe.pipeline.builder import Builder
+from kdpipe.pipeline.display import Display
+from kdpipe.pipeline.resources import Resources
+from kdpipe.pipeline.store import Store
 
 OFTEN = {"KDPIPE_CHECKPOINT_SECONDS": "0.05"}
 
@@ -91,6 +97,18 @@ def test_two_workers_survive_a_death_and_a_restart_with_the_same_models(session,
 def test_an_absent_scheduler_is_named(session, project):
     result = session.run(write_spec(project, seed=7), scheduler=f"http://127.0.0.1:{free_port()}")
     assert result.status == "invalid" and "No luigid answers" in result.error
+
+
+def test_a_scheduler_that_is_away_between_two_builds_is_not_called_absent(luigid, tmp_path, monkeypatch):
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    seen, late = (
+        Builder(Store(tmp_path / "store"), [], Display(quiet=True), Resources(scheduler=luigid.url)) for _ in range(2)
+    )
+    scheduler.build([], seen, 1)
+    luigid.kill()
+    scheduler.build([], seen, 1)
+    with pytest.raises(InputError, match="No luigid answers"):
+        scheduler.build([], late, 1)
 
 
 def weights(folder, result):
