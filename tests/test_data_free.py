@@ -1,6 +1,7 @@
 import json
 import shutil
 
+import numpy as np
 import pytest
 import torch
 from helpers import built, photos, ran, stage_folder, weights_after_a_stop
@@ -11,7 +12,7 @@ from kdpipe.data.feed import Rounds
 from kdpipe.job import ALONE, Job
 from kdpipe.methods.base import Teaching
 from kdpipe.methods.dafl import Dafl
-from kdpipe.methods.data_free import DataFree, Pool, inherit
+from kdpipe.methods.data_free import Balance, DataFree, Pool, inherit
 from kdpipe.models.build import build
 from kdpipe.models.network import Blueprint
 from kdpipe.specs.methods import METHODS
@@ -92,6 +93,7 @@ def made(kind, name, tmp_path, **options):
     )
     teacher.body.fc.weight.data *= 10
     options = {key: setting.default for key, setting in METHODS[name].settings.items()} | options
+    options["convolutional"] = True
     return kind(student, Teaching(network=teacher.eval().requires_grad_(False)), options), teacher
 
 
@@ -163,7 +165,7 @@ def test_any_other_student_is_left_as_it_is(tmp_path, teacher, student, side):
 def test_only_an_heir_learns_the_teachers_maps(tmp_path, inherits):
     options = {key: setting.default for key, setting in METHODS["data_free"].settings.items()}
     teacher = network("cifar_resnet14", tmp_path).requires_grad_(False)
-    options |= {"batch_size": 8, "rounds": 1, "inherit": inherits}
+    options |= {"batch_size": 8, "rounds": 1, "inherit": inherits, "convolutional": True}
     method = DataFree(network("cifar_resnet8", tmp_path, seed=1), Teaching(network=teacher), options)
     batch = Rounds(1, 8, torch.device("cpu")).batch(0, 0)
     method.generator_losses(batch, torch.ones(()))
@@ -178,3 +180,23 @@ def test_the_pool_gives_only_what_it_was_given_and_keeps_taking_more():
         pool.add(torch.full((2, 1, 4, 4), float(shade)))
         drawn = set(pool.draw(200).unique().tolist())
         assert shade in drawn and len(drawn) == min(shade, 3) and 0 not in drawn
+
+
+def test_balance_prefers_classes_that_earlier_batches_lacked():
+    again, others = (20 * torch.eye(100)[rows] for rows in (slice(0, 10), slice(10, 20)))
+
+    def after_many(logits):
+        balance = Balance(classes=100, batch_size=10)
+        for _ in range(50):
+            balance(again)
+        return balance(logits)
+
+    assert after_many(others) < after_many(again) - 0.5
+    assert Balance(classes=10, batch_size=32)(torch.zeros(32, 10)).item() == pytest.approx(-1)
+
+
+def test_classes_that_the_generator_misses_are_named():
+    assert data_free.missed_classes(np.array([0, 1, 2] * 100), ["a", "b", "c"]) == []
+    assert data_free.missed_classes(np.array([0, 2] * 100), ["a", "b", "c"])[0].endswith("them: b.")
+    by_chance = np.random.default_rng(0).integers(0, 1000, 2560)
+    assert data_free.missed_classes(by_chance, [str(number) for number in range(1000)]) == []

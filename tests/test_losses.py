@@ -153,9 +153,10 @@ def test_the_balance_loss_runs_from_uniform_to_collapse():
     assert generator_losses(Outputs(collapsed, even))["balance"].item() == pytest.approx(0)
 
 
-def test_the_statistics_gap_and_its_gradient():
-    norm, x = nn.BatchNorm2d(3).eval(), (2 * torch.randn(4, 3, 5, 5) + 1).requires_grad_()
-    variance, mean = torch.var_mean(x, (0, 2, 3), correction=0)
+@pytest.mark.parametrize(("kind", "sides"), [(nn.BatchNorm2d, (5, 5)), (nn.BatchNorm1d, ())])
+def test_the_statistics_gap_and_its_gradient(kind, sides):
+    norm, x = kind(3).eval(), (2 * torch.randn(4, 3, *sides) + 1).requires_grad_()
+    variance, mean = torch.var_mean(x, (0, *range(2, x.ndim)), correction=0)
     expected = mean.norm() + (variance - 1).norm()
     with statistics_gaps(norm) as gaps:
         norm(x)

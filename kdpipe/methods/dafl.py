@@ -15,12 +15,15 @@ from kdpipe.models.taps import Outputs, Tap
 _NOISE = 100
 
 
+def imbalance(shares: Tensor) -> Tensor:
+    return (shares * shares.clamp_min(1e-20).log10()).sum()
+
+
 def generator_losses(taught: Outputs) -> Losses:
     """The teacher as a discriminator."""
-    spread = taught.logits.softmax(1).mean(0)
     return {
         "one_hot": F.cross_entropy(taught.logits, taught.logits.argmax(1)),
-        "balance": (spread * spread.clamp_min(1e-20).log10()).sum(),
+        "balance": imbalance(taught.logits.softmax(1).mean(0)),
         "activation": -taught.features.abs().mean(),
     }
 

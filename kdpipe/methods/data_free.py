@@ -8,10 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
+from torch.nn.modules.batchnorm import _BatchNorm
 
 from kdpipe.data.batch import Batch
 from kdpipe.methods.base import Losses
-from kdpipe.methods.dafl import Generative, Generator, generator_losses
+from kdpipe.methods.dafl import Generative, Generator, generator_losses, imbalance
 from kdpipe.methods.kd import soft_target_losses
 from kdpipe.models.layers import stage_ends
 from kdpipe.models.network import Network
@@ -28,13 +29,13 @@ def statistics_gaps(network: nn.Module) -> Iterator[list[Tensor]]:
     """Yin et al., 2019, arXiv 1912.08795: how far each batch norm's input lies from its running statistics."""
     gaps: list[Tensor] = []
 
-    def measure(norm: nn.BatchNorm2d, inputs: tuple[Tensor]) -> None:
+    def measure(norm: _BatchNorm, inputs: tuple[Tensor]) -> None:
         mean, variance = _Moments.apply(inputs[0])
         gaps.append((mean - norm.running_mean).norm() + (variance - norm.running_var).norm())
 
     with contextlib.ExitStack() as hooks:
         for module in network.modules():
-            if isinstance(module, nn.BatchNorm2d) and module.track_running_stats:
+            if isinstance(module, _BatchNorm) and module.track_running_stats:
                 hooks.enter_context(module.register_forward_pre_hook(measure))
         yield gaps
 
@@ -100,9 +101,27 @@ def inherit(student: Network, teacher: Network) -> bool:
         if key in its and its[key].ndim == own[key].ndim
     }
     fits = student.size == teacher.size and all(key in parts and parts[key].shape == own[key].shape for key in own)
+    # Queries, keys and values share one matrix, whose first rows would be no thinner attention.
+    fits = fits and all(own[key].shape == its[key].shape for key in own if "qkv" in key or "in_proj" in key)
     if fits:
         student.body.load_state_dict(parts)
     return fits
+
+
+class Balance(nn.Module):
+    """DAFL's balance loss over recent batches, where one batch is too small to hold every class."""
+
+    shares: Tensor
+
+    def __init__(self, classes: int, batch_size: int) -> None:
+        super().__init__()
+        self.weight = min(1.0, batch_size / (3 * classes))
+        self.register_buffer("shares", torch.full((classes,), 1 / classes))
+
+    def forward(self, logits: Tensor) -> Tensor:
+        shares = (1 - self.weight) * self.shares + self.weight * logits.softmax(1).mean(0)
+        self.shares.copy_(shares.detach())
+        return imbalance(shares) / self.weight
 
 
 class DataFree(Generative):
@@ -115,8 +134,9 @@ class DataFree(Generative):
         self.generator.body[-1].bias.data = brightness.logit(0.1) / 2
         shape = (*teacher.size, teacher.blueprint.channels)
         self.pool = Pool(shape, max(2, options["batch_size"] // 2), options["rounds"])
+        self.balance = Balance(teacher.blueprint.classes, self.pool.batch_size)
         self.inherited = options["inherit"] and inherit(self.network, teacher)
-        if self.inherited and not any(isinstance(module, nn.Conv2d) for module in teacher.modules()):
+        if self.inherited and not options["convolutional"]:
             self.paces[self.network] = _WIDE_HEIR_PACE
         # An heir's stages start close to the teacher's, and whole maps say far more than logits do.
         ends = zip(stage_ends(teacher)[::-1], stage_ends(self.network)[::-1], strict=False) if self.inherited else []
@@ -132,7 +152,7 @@ class DataFree(Generative):
         self.pool.add(images)
         with statistics_gaps(self.judge.network) as gaps:
             taught = self.judge(images)
-        losses = generator_losses(taught)
+        losses = generator_losses(taught) | {"balance": self.balance(taught.logits)}
         if self.options["gap"]:
             # Bounded, so that the generator gains nothing from images that are ever more absurd.
             own = self.network(self.for_student(images)).float()

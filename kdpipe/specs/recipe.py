@@ -60,6 +60,11 @@ def is_unbalanced(counts: list[int]) -> bool:
     return any(counts) and max(counts) >= 4 * min(filter(None, counts))
 
 
+def generator_scale(size: list[int], options: Json) -> float:
+    """The generator's cost, as a multiple of that of 16 channels at 32 px."""
+    return float(size[0] * size[1] * (options["generator_width"] / (16 * 32)) ** 2)
+
+
 def data_free_cost(teacher: float, student: float, options: Json) -> float:
     """Of a round, for each image of a batch, given that of a forward pass. A backward pass costs two."""
     if "replays" not in options:
@@ -185,7 +190,8 @@ class Recipe:
         """An epoch is `rounds` steps of the generator."""
         asked = self.spec.distill
         batch_size = asked.batch_size or (64 if max(teacher["blueprint"]["size"]) <= TINY_SIDE else 32)
-        flops = data_free_cost(teacher["flops"], student["flops"], options) / 3 + _GENERATOR_FLOPS
+        flops = data_free_cost(teacher["flops"], student["flops"], options) / 3
+        flops += _GENERATOR_FLOPS * generator_scale(teacher["blueprint"]["size"], options)
         affordable = _DATA_FREE_SHARE * self.effort.student_flops * self.speed / (flops * rounds * batch_size)
         epochs = asked.epochs or round(min(2 * self.effort.most_epochs, max(2, affordable)))
         settled = asked.model_copy(update={"epochs": epochs, "batch_size": batch_size})

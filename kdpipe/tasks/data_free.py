@@ -8,6 +8,7 @@ from kdpipe.data.build import INDEX
 from kdpipe.data.feed import Rounds
 from kdpipe.data.images import Images
 from kdpipe.data.listing import SPLITS
+from kdpipe.errors import some
 from kdpipe.files import Json
 from kdpipe.job import Array, Job
 from kdpipe.methods.base import Teaching
@@ -26,6 +27,7 @@ def train(job: Job) -> Json:
     teacher = machine.place(load(job, "teacher")).requires_grad_(False)
     options = part["options"] | {"batch_size": schedule.batch_size, "rounds": schedule.epochs * settings["rounds"]}
     options["inherit"] = options.get("inherit") and not settings["pretrained"]
+    options["convolutional"] = settings["convolutional"]
     method = method_class(part, job)(fresh(job, settings, schedule.seed), Teaching(network=teacher), options)
     assert isinstance(method, Generative)
     rounds = Rounds(settings["rounds"], schedule.batch_size, machine.device)
@@ -36,7 +38,8 @@ def train(job: Job) -> Json:
     method.generator.train()
     pixels, labels = [], []
     with torch.no_grad():
-        for _ in range(-(-settings["samples"] // schedule.batch_size)):
+        for done in range(0, settings["samples"], schedule.batch_size):
+            job.progress("generating images", done, settings["samples"])
             images = method.generate(schedule.batch_size).round().clamp(0, 255)
             labels.append(teacher(images).argmax(1).cpu())
             pixels.append(method.for_student(images).round().byte().permute(0, 2, 3, 1).cpu())
@@ -75,7 +78,18 @@ def generated(job: Job) -> Json:
     by_class = {
         name: np.bincount(labels[splits == n], minlength=len(classes)).tolist() for n, name in enumerate(SPLITS)
     }
-    return {"classes": classes, "counts": by_class, "images": counts, "accuracy_known": bool(test)}
+    facts = {"classes": classes, "counts": by_class, "images": counts, "accuracy_known": bool(test)}
+    return facts | {"notes": missed_classes(labels[:made], classes)}
+
+
+def missed_classes(labels: Array, classes: list[str]) -> list[str]:
+    """A note, if clearly more classes are absent than an even generator would leave out."""
+    absent = [classes[number] for number in np.setdiff1d(range(len(classes)), labels)]
+    if len(absent) <= 2 * len(classes) * np.exp(-len(labels) / len(classes)):
+        return []
+    return [
+        f"The generator makes no images of {len(absent)} classes, so agreement says nothing of them: {some(absent)}."
+    ]
 
 
 def _filters(network: Network) -> Array:

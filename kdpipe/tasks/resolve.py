@@ -54,6 +54,8 @@ def models(job: Job) -> Json:
             its = networks["teacher"].blueprint
             wish = wish | {"size": wish["size"] or its.size, "classes": wish["classes"] or its.classes}
             wish |= {"channels": its.channels, "data_mean": its.mean, "data_std": its.std}
+            if not wish["pretrained"]:  # it may take the teacher's weights
+                wish |= {"mean": its.mean, "std": its.std}
         networks[role], about = settle(role, wish, job)
         facts[role] = about | {"blueprint": asdict(networks[role].blueprint)}
     student = networks["student"]

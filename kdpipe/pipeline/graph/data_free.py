@@ -1,14 +1,17 @@
 """The stages of a run that has a teacher and no training images."""
 
+import math
+
 from kdpipe.errors import InputError, some
 from kdpipe.files import Json
 from kdpipe.pipeline.graph import data, models, teacher
 from kdpipe.pipeline.graph.state import Graph
 from kdpipe.pipeline.stage import Stage
-from kdpipe.specs.recipe import data_free_cost
+from kdpipe.specs.recipe import data_free_cost, generator_scale
 
 ROUNDS_AN_EPOCH = 120
 _GENERATOR_SECONDS = 3e-4
+_POOL_AND_GENERATOR_BYTES, _CHECKPOINT_BYTES = 300_000_000, 40
 _GENERATED = {"train": 1024, "val": 512, "test": 1024}
 
 
@@ -31,23 +34,30 @@ def plan(graph: Graph) -> None:
     settings |= {
         "schedule": schedule | {"average": spec.distill.weight_average},
         "rounds": ROUNDS_AN_EPOCH,
+        "convolutional": own["convolutional"],
         "samples": sum(_GENERATED.values()),
     }
     images = schedule["epochs"] * ROUNDS_AN_EPOCH * schedule["batch_size"]
-    seconds = images * (_GENERATOR_SECONDS + 1.3 * data_free_cost(its["seconds"], own["seconds"], part["options"]))
+    drawing = _GENERATOR_SECONDS * generator_scale(its["blueprint"]["size"], part["options"])
+    seconds = images * (drawing + 1.3 * data_free_cost(its["seconds"], own["seconds"], part["options"]))
+    frame = math.prod(own["blueprint"]["size"]) * its["blueprint"]["channels"]
+    disk = _POOL_AND_GENERATOR_BYTES + _CHECKPOINT_BYTES * own["parameters"] + settings["samples"] * frame
     context = {"flops": its["flops"], "own_code": graph.has_own_code}
     inputs = graph.named("teacher")
-    graph.add(Stage("distill", "data_free:train", settings, inputs, {}, context, seconds=seconds, disk=300_000_000))
+    graph.add(Stage("distill", "data_free:train", settings, inputs, {}, context, seconds=seconds, disk=disk))
     graph.recipe["distill"] = "{}, {epochs} epochs of {} rounds, batch {batch_size}".format(
         graph.objective.words[0], ROUNDS_AN_EPOCH, **schedule
     )
 
     settings = {"classes": classes, "counts": _GENERATED}
     inputs = graph.named("teacher", "distill", "data", frames=graph.frames if tested else None)
-    graph.add(Stage("generated", "data_free:generated", settings, inputs, seconds=2))
+    disk = (sum(_GENERATED.values()) + graph.images.get("test", 0)) * frame
+    graph.add(Stage("generated", "data_free:generated", settings, inputs, seconds=2, disk=disk))
     graph.images = {"train": 0, "val": 0, "test": graph.images.get("test", 0)}
     if tested:
         teacher.plan_test(graph, "", graph.stages["teacher"], its, list(range(len(classes))))
+        if own["blueprint"]["size"] != its["blueprint"]["size"]:
+            graph.notes.append("The teacher is scored on test images of the student's size, which may understate it.")
     graph.notes.append("Without training images there is no baseline, and the probabilities are not calibrated.")
 
 
