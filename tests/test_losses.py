@@ -14,6 +14,7 @@ from kdpipe.methods.dafl import generator_losses
 from kdpipe.methods.data_free import statistics_gaps
 from kdpipe.methods.dist import correlation_losses
 from kdpipe.methods.dkd import decoupled_losses
+from kdpipe.methods.features import without_outliers
 from kdpipe.methods.fsp import fsp_loss, fsp_matrix
 from kdpipe.methods.hint import hint_loss
 from kdpipe.methods.kd import soft_target_losses, standardised
@@ -112,6 +113,12 @@ def test_fsp_of_constant_maps_and_of_unequal_sizes():
     first, last = torch.zeros(1, 1, 4, 4), torch.full((1, 2, 2, 2), 3.0)
     first[..., ::2, ::2] = 2
     assert fsp_matrix(first, last).tolist() == [[[6.0, 6.0]]]
+
+
+def test_only_an_outlying_map_is_scaled_down():
+    sizes = torch.tensor([0.0, 1, 1, 1.9, 500]).view(5, 1, 1, 1)
+    assert without_outliers(sizes.expand(5, 3, 2, 2))[:, 0, 0, 0].tolist() == pytest.approx([0, 1, 1, 1.9, 3])
+    assert not without_outliers(torch.zeros(2, 3, 2, 2)).any()
 
 
 def test_a_hint_is_half_the_squared_distance():

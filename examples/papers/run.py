@@ -64,7 +64,7 @@ def shortened(name, spec):
     source = HERE / spec["data"]["path"]
     few = cut(source, source.with_name(f"{source.name}-short"), train=10, test=2)
     epochs = {f"{key}.epochs": 1 for key in ("teacher", "distill") if "epochs" in spec[key]}
-    return {"name": f"{name}-short", "data.path": str(few), "distill.batch_size": 16, **epochs}
+    return {"name": f"{name}-short", "data.path": str(few), "distill.batch_size": 16, "teacher.check": False, **epochs}
 
 
 def run(session, name, short, overrides):

@@ -1,5 +1,6 @@
 """What the methods that compare feature maps share."""
 
+import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
@@ -7,12 +8,21 @@ from kdpipe.data.batch import Batch
 from kdpipe.methods.base import Method
 from kdpipe.models.layers import Layer
 
+_MOST_TIMES_THE_MEDIAN = 3
+
 
 def same_size(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
     """The larger map is average-pooled to the smaller."""
     size = (min(first.shape[2], second.shape[2]), min(first.shape[3], second.shape[3]))
     first, second = (m if m.shape[2:] == size else F.adaptive_avg_pool2d(m, size) for m in (first, second))
     return first, second
+
+
+def without_outliers(maps: Tensor) -> Tensor:
+    """Some teachers answer a rare crop with a huge map, which would outweigh whole epochs of ordinary ones."""
+    sizes = maps.square().mean((1, 2, 3), keepdim=True).sqrt()
+    most = _MOST_TIMES_THE_MEDIAN * sizes.sort(0).values[len(sizes) // 2]
+    return maps * torch.where(sizes > most, most / sizes, 1)
 
 
 class FeatureMethod(Method):
@@ -41,6 +51,5 @@ class StageOne(FeatureMethod):
     def adapted(self, batch: Batch) -> tuple[list[Tensor], list[Tensor]]:
         """The student's adapted maps, and the teacher's."""
         maps = self._tap(batch.images(self.network.size), only_maps=True).maps
-        return [adapter(own).float() for adapter, own in zip(self.adapters, maps, strict=True)], self.teacher(
-            batch
-        ).maps
+        adapted = [adapter(own).float() for adapter, own in zip(self.adapters, maps, strict=True)]
+        return adapted, [without_outliers(its) for its in self.teacher(batch).maps]
