@@ -5,12 +5,14 @@ import os
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import numpy as np
 import psutil
 import pytest
 from PIL import Image
 
+from kdpipe.job import Job
 from kdpipe.pipeline.builder import Builder, request_for
 from kdpipe.pipeline.command import Command
 from kdpipe.pipeline.display import Display
@@ -136,3 +138,11 @@ def wait_for(condition, seconds=120):
         assert time.monotonic() < deadline, "waited in vain"
         time.sleep(0.01)
     return value
+
+
+def network(model, side=24, seed=0):
+    """A fresh built-in one, of three classes."""
+    from kdpipe.models.build import build
+    from kdpipe.models.network import Blueprint
+
+    return build(Blueprint(model, 3, 3, [side, side], [0.5], [0.3]), Job(Path(), Path()), seed=seed)

@@ -4,17 +4,16 @@ import shutil
 import numpy as np
 import pytest
 import torch
-from helpers import built, photos, ran, stage_folder, weights_after_a_stop
+from helpers import built, network, photos, ran, stage_folder, weights_after_a_stop
 from safetensors.torch import load_file, save_file
 
 import kdpipe
 from kdpipe.data.feed import Rounds
-from kdpipe.job import ALONE, Job
+from kdpipe.job import ALONE
 from kdpipe.methods.base import Teaching
 from kdpipe.methods.dafl import Dafl
-from kdpipe.methods.data_free import Balance, DataFree, Pool, inherit
-from kdpipe.models.build import build
-from kdpipe.models.network import Blueprint
+from kdpipe.methods.data_free import Balance, DataFree, Pool
+from kdpipe.models.inherit import inherit
 from kdpipe.specs.methods import METHODS
 from kdpipe.tasks import data_free
 from kdpipe.training.machine import Machine
@@ -86,27 +85,24 @@ def test_refusals(session, folder, changes, reason):
     assert result.status == "invalid" and reason in result.error, result.error
 
 
-def made(kind, name, tmp_path, **options):
-    teacher, student = (
-        build(Blueprint(model, 3, 3, [16, 16], [0.5], [0.3]), Job(tmp_path, tmp_path))
-        for model in ("cifar_resnet8", "lenet5_half")
-    )
-    teacher.body.fc.weight.data *= 10
+def made(name, teacher="cifar_resnet8", student="lenet5_half", **options):
+    teacher = network(teacher, 16).eval().requires_grad_(False)
+    teacher.body.fc.weight *= 10
     options = {key: setting.default for key, setting in METHODS[name].settings.items()} | options
-    options["convolutional"] = True
-    return kind(student, Teaching(network=teacher.eval().requires_grad_(False)), options), teacher
+    kind = {"dafl": Dafl, "data_free": DataFree}[name]
+    return kind(network(student, 16, seed=1), Teaching(network=teacher), options | {"convolutional": True}), teacher
 
 
-def test_the_students_loss_does_not_reach_the_generator(tmp_path):
-    method, _ = made(Dafl, "dafl", tmp_path)
+def test_the_students_loss_does_not_reach_the_generator():
+    method, _ = made("dafl")
     method.losses(Rounds(1, 8, torch.device("cpu")).batch(0, 0), torch.ones(()))["soft targets"].backward()
     assert all(parameter.grad is None for parameter in method.generator.parameters())
     assert method.network.body.fc2.weight.grad.any()
 
 
-def test_the_generator_widens_the_gap_and_the_student_narrows_it(tmp_path):
+def test_the_generator_widens_the_gap_and_the_student_narrows_it():
     only_gap = dict.fromkeys(("one_hot", "balance", "statistics"), 0.0) | {"generator_lr": 1e-4, "temperature": 1.0}
-    method, teacher = made(DataFree, "data_free", tmp_path, batch_size=32, rounds=1, **only_gap)
+    method, teacher = made("data_free", batch_size=32, rounds=1, **only_gap)
     machine, before = Machine(torch.device("cpu"), False), {k: v.clone() for k, v in teacher.state_dict().items()}
     step, rounds = Step(method, Schedule(1, 32, "adamw", 1e-3, 0, 0), machine, ALONE), Rounds(1, 32, machine.device)
 
@@ -125,10 +121,6 @@ def test_the_generator_widens_the_gap_and_the_student_narrows_it(tmp_path):
     assert all(value.equal(before[key]) for key, value in teacher.state_dict().items())
 
 
-def network(model, tmp_path, seed=0, side=16):
-    return build(Blueprint(model, 3, 3, [side, side], [0.5], [0.3]), Job(tmp_path, tmp_path), seed=seed).eval()
-
-
 @pytest.mark.parametrize(
     ("teacher", "student", "key", "part"),
     [
@@ -138,8 +130,8 @@ def network(model, tmp_path, seed=0, side=16):
         ("mlp_120", "mlp_80", "fc3.weight", (slice(3), slice(80))),
     ],
 )
-def test_a_shallower_or_thinner_student_inherits(tmp_path, teacher, student, key, part):
-    teacher, student = network(teacher, tmp_path), network(student, tmp_path, seed=1)
+def test_a_shallower_or_thinner_student_inherits(teacher, student, key, part):
+    teacher, student = network(teacher), network(student, seed=1)
     teacher.train()(teacher.example())
     assert inherit(student, teacher)
     assert student.body.state_dict()[key].equal(teacher.body.state_dict()[key][part])
@@ -155,18 +147,15 @@ def test_a_shallower_or_thinner_student_inherits(tmp_path, teacher, student, key
         ("mlp_120", "mlp_80", 8),
     ],
 )
-def test_any_other_student_is_left_as_it_is(tmp_path, teacher, student, side):
-    student, untouched = (network(student, tmp_path, seed=1, side=side) for _ in range(2))
-    assert not inherit(student, network(teacher, tmp_path))
+def test_any_other_student_is_left_as_it_is(teacher, student, side):
+    student, untouched = (network(student, side, seed=1).eval() for _ in range(2))
+    assert not inherit(student, network(teacher, 16))
     assert student(student.example()).equal(untouched(student.example()))
 
 
 @pytest.mark.parametrize("inherits", [True, False])
-def test_only_an_heir_learns_the_teachers_maps(tmp_path, inherits):
-    options = {key: setting.default for key, setting in METHODS["data_free"].settings.items()}
-    teacher = network("cifar_resnet14", tmp_path).requires_grad_(False)
-    options |= {"batch_size": 8, "rounds": 1, "inherit": inherits, "convolutional": True}
-    method = DataFree(network("cifar_resnet8", tmp_path, seed=1), Teaching(network=teacher), options)
+def test_only_an_heir_learns_the_teachers_maps(inherits):
+    method, teacher = made("data_free", "cifar_resnet14", "cifar_resnet8", batch_size=8, rounds=1, inherit=inherits)
     batch = Rounds(1, 8, torch.device("cpu")).batch(0, 0)
     method.generator_losses(batch, torch.ones(()))
     assert method.network.body.conv1.weight.equal(teacher.body.conv1.weight) == inherits

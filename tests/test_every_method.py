@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 import pytest
 import torch
-from helpers import built, command, facts_of, job_of, ran, weights_after_a_stop, write_spec
+from helpers import built, command, facts_of, job_of, network, ran, weights_after_a_stop, write_spec
 from safetensors.torch import load_file
 
 from kdpipe.data.feed import Feed
@@ -51,10 +51,6 @@ def shared(finished, tmp_path_factory):
 
 def spec_for(folder, distill=(), **changes):
     return write_spec(folder, distill={"views": None, "epochs": 16, **dict(distill)}, **changes)
-
-
-def network(model, side=24, seed=0):
-    return build(Blueprint(model, 3, 3, [side, side], [0.5], [0.3]), Job(ROOT, ROOT), seed=seed)
 
 
 def assembled(session, folder, tmp_path, distill, **changes):

@@ -10,7 +10,7 @@ from torch import nn
 
 from kdpipe.methods.adversarial import judgement
 from kdpipe.methods.attention import attention_loss
-from kdpipe.methods.dafl import generator_losses
+from kdpipe.methods.dafl import imbalance
 from kdpipe.methods.data_free import statistics_gaps
 from kdpipe.methods.dist import correlation_losses
 from kdpipe.methods.dkd import decoupled_losses
@@ -23,7 +23,6 @@ from kdpipe.methods.mutual import mimicry_loss
 from kdpipe.methods.noisy import perturbed
 from kdpipe.methods.nst import selectivity_loss
 from kdpipe.methods.review import level_loss
-from kdpipe.models.taps import Outputs
 
 GIVEN = json.loads(Path(__file__).with_name("reference_inputs.json").read_bytes())
 Y = torch.tensor(GIVEN.pop("labels"))
@@ -155,9 +154,8 @@ def test_a_constant_gap_costs_its_square_at_every_review_level(side):
 
 
 def test_the_balance_loss_runs_from_uniform_to_collapse():
-    even, collapsed = 100 * torch.eye(10), 1000 * torch.eye(10)[[0] * 10]
-    assert generator_losses(Outputs(even, even))["balance"].item() == pytest.approx(-1)
-    assert generator_losses(Outputs(collapsed, even))["balance"].item() == pytest.approx(0)
+    assert imbalance(torch.full((10,), 0.1)).item() == pytest.approx(-1)
+    assert imbalance(torch.eye(10)[0]).item() == pytest.approx(0)
 
 
 @pytest.mark.parametrize(("kind", "sides"), [(nn.BatchNorm2d, (5, 5)), (nn.BatchNorm1d, ())])

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from kdpipe.device.predict import Classifier
 from kdpipe.errors import KdpipeError
+from kdpipe.files import Json
 from kdpipe.job import Array
 from kdpipe.models.network import Network
 from kdpipe.specs.catalog import architecture
@@ -36,6 +37,11 @@ class Interface:
     opset: int
     input: str
     batch: int | None
+
+    @classmethod
+    def unnamed(cls, classes: int, settings: Json) -> "Interface":
+        """For a trial, whose classes need no names."""
+        return cls([str(number) for number in range(classes)], **settings)
 
 
 class _Delivered(nn.Module):

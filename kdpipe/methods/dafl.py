@@ -11,6 +11,7 @@ from kdpipe.methods.base import Losses, Method, Update
 from kdpipe.methods.kd import soft_target_losses
 from kdpipe.models.network import Network
 from kdpipe.models.taps import Outputs, Tap
+from kdpipe.specs.methods import GENERATOR_TERM
 
 _NOISE = 100
 
@@ -19,11 +20,10 @@ def imbalance(shares: Tensor) -> Tensor:
     return (shares * shares.clamp_min(1e-20).log10()).sum()
 
 
-def generator_losses(taught: Outputs) -> Losses:
-    """The teacher as a discriminator."""
+def judgement(taught: Outputs) -> Losses:
+    """The teacher as a discriminator of single images."""
     return {
         "one_hot": F.cross_entropy(taught.logits, taught.logits.argmax(1)),
-        "balance": imbalance(taught.logits.softmax(1).mean(0)),
         "activation": -taught.features.abs().mean(),
     }
 
@@ -70,11 +70,15 @@ class Generative(Method):
         resized: Tensor = F.interpolate(images, self.network.size, mode="bilinear", antialias=True)
         return resized
 
+    def student_logits(self, images: Tensor) -> Tensor:
+        logits: Tensor = self.network(self.for_student(images))
+        return logits.float()
+
     def generator_losses(self, batch: Batch, progress: Tensor) -> Losses:
         raise NotImplementedError
 
     def weighted(self, losses: Losses) -> Losses:
-        return {f"generator: {name}": self.options[name] * loss for name, loss in losses.items() if self.options[name]}
+        return {GENERATOR_TERM + name: self.options[name] * loss for name, loss in losses.items() if self.options[name]}
 
     def updates(self) -> list[Update]:
         adam = {"optimizer": "adamw", "lr": self.options["generator_lr"], "weight_decay": 0.0}
@@ -97,9 +101,10 @@ class Dafl(Generative):
         return batch.once("generated", lambda: (images := self.generate(len(batch.rows)), self.judge(images)))
 
     def generator_losses(self, batch: Batch, progress: Tensor) -> Losses:
-        return self.weighted(generator_losses(self._made(batch)[1]))
+        _, taught = self._made(batch)
+        return self.weighted(judgement(taught) | {"balance": imbalance(taught.logits.softmax(1).mean(0))})
 
     def losses(self, batch: Batch, progress: Tensor) -> Losses:
         images, taught = self._made(batch)
-        own = self.network(self.for_student(images.detach())).float()
+        own = self.student_logits(images.detach())
         return {"soft targets": soft_target_losses(own, taught.logits.detach(), 1).mean()}

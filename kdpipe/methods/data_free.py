@@ -12,10 +12,10 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from kdpipe.data.batch import Batch
 from kdpipe.methods.base import Losses
-from kdpipe.methods.dafl import Generative, Generator, generator_losses, imbalance
+from kdpipe.methods.dafl import Generative, Generator, imbalance, judgement
 from kdpipe.methods.kd import soft_target_losses
+from kdpipe.models.inherit import inherit
 from kdpipe.models.layers import stage_ends
-from kdpipe.models.network import Network
 from kdpipe.models.taps import Tap
 
 _POOL_BYTES = 64_000_000
@@ -92,22 +92,6 @@ def shifted(images: Tensor, share: float) -> Tensor:
     return images.contiguous(memory_format=torch.channels_last)
 
 
-def inherit(student: Network, teacher: Network) -> bool:
-    """A student that is the teacher less some blocks or units takes the weights of the rest. Returns whether it is."""
-    own, its = student.body.state_dict(), teacher.body.state_dict()
-    parts = {
-        key: its[key][tuple(map(slice, own[key].shape[:2]))]
-        for key in own
-        if key in its and its[key].ndim == own[key].ndim
-    }
-    fits = student.size == teacher.size and all(key in parts and parts[key].shape == own[key].shape for key in own)
-    # Queries, keys and values share one matrix, whose first rows would be no thinner attention.
-    fits = fits and all(own[key].shape == its[key].shape for key in own if "qkv" in key or "in_proj" in key)
-    if fits:
-        student.body.load_state_dict(parts)
-    return fits
-
-
 class Balance(nn.Module):
     """DAFL's balance loss over recent batches, where one batch is too small to hold every class."""
 
@@ -152,11 +136,10 @@ class DataFree(Generative):
         self.pool.add(images)
         with statistics_gaps(self.judge.network) as gaps:
             taught = self.judge(images)
-        losses = generator_losses(taught) | {"balance": self.balance(taught.logits)}
+        losses = judgement(taught) | {"balance": self.balance(taught.logits)}
         if self.options["gap"]:
             # Bounded, so that the generator gains nothing from images that are ever more absurd.
-            own = self.network(self.for_student(images)).float()
-            losses["gap"] = -(own.softmax(1) - taught.logits.softmax(1)).abs().sum(1).mean()
+            losses["gap"] = -(self.student_logits(images).softmax(1) - taught.logits.softmax(1)).abs().sum(1).mean()
         return self.weighted(losses | ({"statistics": torch.stack(gaps).sum()} if gaps else {}))
 
     def losses(self, batch: Batch, progress: Tensor) -> Losses:

@@ -10,6 +10,7 @@ from PIL import Image
 
 from kdpipe.files import Json
 from kdpipe.job import Array
+from kdpipe.specs.methods import GENERATOR_TERM
 
 _COLOURS = {"teacher": "#8a6fbf", "finetune": "#c27ba0", "init": "#d9952c", "baseline": "#888888", "distill": "#1769aa"}
 
@@ -40,7 +41,7 @@ def curves(histories: dict[str, list[Json]]) -> list[str]:
 
 
 def _student_loss(terms: dict[str, float]) -> float:
-    return sum(value for name, value in terms.items() if not name.startswith("generator: "))
+    return sum(value for name, value in terms.items() if not name.startswith(GENERATOR_TERM))
 
 
 def _chart(title: str, lines: dict[str, list[tuple[int, float]]], scale: str) -> str:

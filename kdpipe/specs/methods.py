@@ -18,6 +18,8 @@ NEEDS_IN_WORDS: dict[Need, str] = {
     "network": "the teacher's weights",
     "no data": "the teacher's weights, and no images",
 }
+GENERATOR_TERM = "generator: "
+"""Begins the name of a loss that trains a generator, and not the student."""
 
 
 @dataclass(frozen=True)

@@ -26,8 +26,6 @@ def train(job: Job) -> Json:
     schedule, (part,) = Schedule(**settings["schedule"]), settings["methods"]
     teacher = machine.place(load(job, "teacher")).requires_grad_(False)
     options = part["options"] | {"batch_size": schedule.batch_size, "rounds": schedule.epochs * settings["rounds"]}
-    options["inherit"] = options.get("inherit") and not settings["pretrained"]
-    options["convolutional"] = settings["convolutional"]
     method = method_class(part, job)(fresh(job, settings, schedule.seed), Teaching(network=teacher), options)
     assert isinstance(method, Generative)
     rounds = Rounds(settings["rounds"], schedule.batch_size, machine.device)

@@ -1,4 +1,4 @@
-"""Quick stages that settle, before any training, whatever needs torch or a stopwatch."""
+"""Quick stages that settle, before any training, what only torch can tell of the machine and the spec."""
 
 import json
 import time
@@ -7,25 +7,16 @@ from dataclasses import asdict
 import numpy as np
 import torch
 
-from kdpipe.data.feed import Feed
-from kdpipe.data.images import Images
-from kdpipe.data.views import PLAIN
-from kdpipe.device.predict import Classifier, hardware
 from kdpipe.errors import InputError
-from kdpipe.export import bundle, onnx_file, quantizer
+from kdpipe.export import onnx_file
 from kdpipe.files import Json
 from kdpipe.job import Job
-from kdpipe.methods.base import Method, Teaching
-from kdpipe.methods.labels import Labels
+from kdpipe.methods.base import Method
 from kdpipe.methods.rocket import shared_and_later
 from kdpipe.models import halves, layers, user_file
-from kdpipe.models.build import build
 from kdpipe.models.describe import settle
-from kdpipe.models.network import Blueprint, Network
-from kdpipe.training import evidence
-from kdpipe.training.loop import Trainer
+from kdpipe.models.network import Network
 from kdpipe.training.machine import Machine, detect
-from kdpipe.training.optimizer import Schedule
 
 _USERS_NEEDS = ("nothing", "outputs", "live outputs", "maps")
 
@@ -66,25 +57,19 @@ def models(job: Job) -> Json:
     if settings["cuts"]:
         halves.cut(student, shared_and_later(student)[0].name)
     channels = {"channels": networks.get("teacher", student).blueprint.channels}
-    _trial_export(student, {"classes": student.blueprint.classes, "interface": channels | settings["interface"]})
+    _trial_export(student, onnx_file.Interface.unnamed(student.blueprint.classes, channels | settings["interface"]))
     for role, network in networks.items():
         facts[role]["seconds"] = _seconds_an_image(network, Machine.of(job).for_cost(facts[role]["flops"]))
     return facts | {"pairs": pairs}
 
 
-def _interface(settings: Json) -> onnx_file.Interface:
-    return onnx_file.Interface([str(n) for n in range(settings["classes"])], **settings["interface"])
-
-
-def _trial_export(student: Network, settings: Json) -> bytes:
-    interface = _interface(settings)
+def _trial_export(student: Network, interface: onnx_file.Interface) -> None:
     frames = np.random.default_rng(0).integers(0, 256, (3, *student.size, interface.channels), np.uint8)
     try:
         content = onnx_file.export(student, interface)
         onnx_file.check_parity(content, student, frames)
     except onnx_file.ExportError as error:
         raise InputError(f"The student cannot become an ONNX file: {error}") from error
-    return content
 
 
 def _seconds_an_image(network: Network, machine: Machine) -> float:
@@ -97,41 +82,3 @@ def _seconds_an_image(network: Network, machine: Machine) -> float:
             network(images.contiguous(memory_format=torch.channels_last)).cpu()
         times.append(time.perf_counter() - started)
     return min(times) / len(images)
-
-
-def budget(job: Job) -> Json:
-    """Exports and times each candidate student, untrained. The files stay, to be timed on a device too."""
-    wishes = job.settings["candidates"]
-
-    def measure(number: int, wish: Json) -> Json:
-        network, _ = settle("student", wish, job)
-        files = {"float": onnx_file.export(network, _interface(job.settings))}
-        if job.settings["other_precision"] == "fp16":
-            files["fp16"] = onnx_file.to_fp16(files["float"])
-        elif job.settings["other_precision"]:
-            model = Classifier(files["float"])
-            simple, feeds = quantizer.simplified(files["float"], job.scratch), [model.feed(model.synthetic_frames(1))]
-            files["int8"] = quantizer.for_delivery(simple, feeds, quantizer.Recipe(), job.scratch)
-        measured = {}
-        for precision, content in files.items():
-            (job.out / f"candidate-{number:02}-{precision}.onnx").write_bytes(content)
-            measured[precision] = {"size_mb": len(content) / 1e6, **Classifier(content, threads=1).latency(0.3)}
-        return {"model": wish["model"], "size": wish["size"], "files": measured}
-
-    candidates = []
-    for number, wish in enumerate(wishes):
-        job.progress("timing candidates", number, len(wishes))
-        candidates.append(job.once(f"candidate-{number}", lambda: measure(number, wish)))  # noqa: B023
-    bundle.copy_script(job.out)
-    return {"hardware": hardware(), "candidates": candidates}
-
-
-def augment(job: Job) -> Json:
-    settings, train = job.settings, Images(job.inputs["data"], "train")
-    machine, schedule = Machine.of(job).for_cost(settings["flops"]), Schedule(**settings["schedule"])
-    network = build(Blueprint(**settings["blueprint"]), job, settings["pretrained"])
-    if settings["pretrained"]:
-        layers.freeze_stem(network)
-    feed = Feed(train, PLAIN, schedule.batch_size, 0, machine.device, rows=train.sample(settings["images"]))
-    Trainer(Labels(network, Teaching(), {"smoothing": 0.0}), feed, schedule, machine, job).run()
-    return evidence.weigh(network, Images(job.inputs["data"], "val"))

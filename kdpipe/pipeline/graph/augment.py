@@ -46,4 +46,4 @@ def _probe(graph: Graph) -> Stage:
     settings["schedule"] = graph.defaults.schedule(
         asked, {"flops": flops, "convolutional": True}, used, pretrained, seed=0
     )
-    return Stage("augment", "resolve:augment", settings, graph.named("data"))
+    return Stage("augment", "augment:weigh", settings, graph.named("data"))

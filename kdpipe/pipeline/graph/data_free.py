@@ -30,11 +30,13 @@ def plan(graph: Graph) -> None:
 
     (part,) = graph.objective.parts
     schedule = graph.defaults.data_free_schedule(its, own, part["options"], ROUNDS_AN_EPOCH, graph.pretrained_student)
+    if part["options"].get("inherit"):
+        heir = {"inherit": not graph.pretrained_student, "convolutional": own["convolutional"]}
+        part = part | {"options": part["options"] | heir}
     settings = {"blueprint": own["blueprint"], "pretrained": graph.pretrained_student, "methods": [part]}
     settings |= {
         "schedule": schedule | {"average": spec.distill.weight_average},
         "rounds": ROUNDS_AN_EPOCH,
-        "convolutional": own["convolutional"],
         "samples": sum(_GENERATED.values()),
     }
     images = schedule["epochs"] * ROUNDS_AN_EPOCH * schedule["batch_size"]

@@ -126,7 +126,7 @@ def _automatic(graph: Graph, common: Json) -> tuple[str, list[int]]:
         "other_precision": "fp16" if export.fp16 else "int8" if int8 else None,
     }
     measured = graph.settle(
-        Stage("budget", "resolve:budget", common | budget.timing_conditions() | settings, alone=True)
+        Stage("budget", "budget:time_candidates", common | budget.timing_conditions() | settings, alone=True)
     )
     chosen, graph.considered = budget.pick(measured, gates, export, graph.device)
     graph.recipe["budget"] = f"{chosen['name']}, the most promising that fits of {len(graph.considered)} candidates"
