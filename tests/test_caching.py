@@ -84,6 +84,8 @@ def test_one_image_reruns_what_depends_on_it(session, project, change, reason):
 
 def test_until_and_force(session, project):
     assert ran(session.run(project / "spec.json", force=["latency"])) == {"latency", "bundle", "report"}
+    assert ran(session.run(project / "spec.json", force=["latency"], until="latency")) == {"latency"}
+    assert ran(session.run(project / "spec.json")) == {"bundle", "report"}
     result = session.run(write_spec(project, seed=3), until="distill")
     assert [stage.name for stage in result.stages if stage.state == "ran"] == ["distill"]
     assert result.model is None

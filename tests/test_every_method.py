@@ -305,3 +305,9 @@ def test_a_grown_network_computes_its_teachers_function(old, new, copies):
 def test_what_cannot_work_is_refused_at_planning(session, shared, changes, reason):
     result = session.plan(spec_for(shared, **changes))
     assert result.status == "invalid" and reason in result.error, result.error
+
+
+def test_a_setting_that_a_method_has_no_use_for_changes_nothing(session, shared):
+    plain, given = (session.plan(spec_for(shared, {"method": "dkd", **more})) for more in ({}, {"anneal": True}))
+    assert [stage.id for stage in given.stages] == [stage.id for stage in plain.stages]
+    assert "dkd has no use for anneal." in given.notes

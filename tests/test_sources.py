@@ -225,6 +225,35 @@ def test_a_list_that_contradicts_the_folders_is_not_ignored(session, fingerprint
     assert fingerprint(clean / "labels.csv") == expected
 
 
+@pytest.mark.parametrize("column", ["group", "split"])
+def test_a_list_beside_the_folders_keeps_its_groups_and_splits(fingerprint, clean, column):
+    without = fingerprint(clean)
+    values = {"group": list(range(4)), "split": ["train", "train", "val", "test"]}[column]
+    rows = [f"{path},{label},{values[n % COUNT // 3]}\n" for n, (path, label) in enumerate(ROWS)]
+    (clean / "labels.csv").write_text(f"path,label,{column}\n" + "".join(rows))
+    assert fingerprint(clean) == fingerprint(clean / "labels.csv") != without
+    assert fingerprint(clean, class_folders="leaf") == without
+
+
+@pytest.mark.parametrize("form", ["folders", "npz"])
+def test_of_a_source_with_several_splits_only_the_named_one_is_added(session, clean, tmp_path, form):
+    other, seeds = tmp_path / "other", {"train": range(50, 55), "test": range(60, 62)}
+    for split, own in seeds.items():
+        photos(other / split, len(own), side=32, start=own[0])
+    if form == "npz":
+        packed = {f"{axis}_{s}": a for s, own in seeds.items() for axis, a in zip("xy", arrays(own), strict=True)}
+        np.savez(other := tmp_path / "other.npz", **packed)
+    assert session.inspect(clean, {"data.test": str(other)})["counts"]["test"] == [2, 2, 2]
+    with pytest.raises(InputError, match="several splits, and none is val"):
+        session.inspect(clean, {"data.val": str(other)})
+
+
+def test_inspect_names_a_leak(session, tmp_path):
+    photos(tmp_path / "train", COUNT)
+    photos(tmp_path / "test", 2)
+    assert any("Left out 6 copies" in problem for problem in session.inspect(tmp_path)["problems"])
+
+
 def test_two_packed_sets_in_one_folder_are_not_merged(session, tmp_path):
     for name in ("digits", "letters"):
         (tmp_path / f"{name}-train-images-idx3-ubyte").touch()

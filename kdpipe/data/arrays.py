@@ -12,7 +12,7 @@ from PIL import Image
 
 from kdpipe import limits
 from kdpipe.data.items import Item
-from kdpipe.data.listing import Entry, clean_label, split_named
+from kdpipe.data.listing import SPLITS, Entry, clean_label, split_named, standing_for
 from kdpipe.errors import InputError, some
 from kdpipe.job import Array
 from kdpipe.specs.load import read_text
@@ -25,7 +25,9 @@ def read_npz(entry: Entry, test_only: bool = False) -> list[Item]:
     items = []
     with np.load(entry.path, allow_pickle=False) as arrays:
         keys = {(key[0].lower(), split_named(key[2:])): key for key in arrays if key[:2].lower() in ("x_", "y_")}
-        for split in ("test",) if test_only else ("train", "val", "test"):
+        held = {split for _, split in keys if split}
+        meant = {"test"} if test_only else standing_for(entry.split, held, entry.path) if entry.split else set(SPLITS)
+        for split in (split for split in SPLITS if split in meant):
             x, y = keys.get(("x", split)), keys.get(("y", split))
             if x and y:
                 items += _items(f"{entry.path}:{x}", arrays[x], arrays[y], entry.split or split)

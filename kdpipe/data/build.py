@@ -30,7 +30,9 @@ def build(job: Job, held_out: Path | None = None) -> Json:
     decode_all(items, (shape[0], shape[1], shape[2]), settings["fit"], job.out / "images.npy", job)
     records = Records(job.out)
     hashes, areas = records.column("hash"), records.column("area")
-    unreadable = sorted(why_unreadable(items[position]) for position in np.flatnonzero(areas == 0))
+    unreadable = sorted(
+        why_unreadable(items[position], job.out / "images.npy") for position in np.flatnonzero(areas == 0)
+    )
     if not areas.any() or (unreadable and not settings["skip_unreadable"]):
         advice = "Mend or remove them, or set data.skip_unreadable to true"
         raise InputError(bullets(f"{len(unreadable)} of {len(items)} images cannot be read. {advice}:", unreadable))

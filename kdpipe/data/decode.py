@@ -125,9 +125,10 @@ def decode_all(items: Sequence[Item], shape: Shape, fit: str, path: Path, job: J
         return job.rows(path, [len(items)], record, block, label="decoding", chunk=32)
 
 
-def why_unreadable(item: Item) -> str:
+def why_unreadable(item: Item, decoded: Path) -> str:
     try:
         decode_one(item, (8, 8, 3), "stretch")
     except UnreadableError as error:
         return f"{item.name}: {error}"
-    raise KdpipeError(f"{item.name} could not be read a moment ago. Check the disk, and run with --force data.")
+    decoded.unlink()  # or the next attempt would resume with its blank record
+    raise KdpipeError(f"{item.name} could not be read a moment ago. Check the disk, and run again.")

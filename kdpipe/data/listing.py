@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
+from kdpipe.errors import InputError
+
 SPLITS = ("train", "val", "test")
 SUFFIXES = frozenset(
     {".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff"}
@@ -59,3 +61,10 @@ def class_order(names: set[str]) -> list[str]:
     if all(re.fullmatch(r"-?[0-9]{1,18}", name) for name in names):
         return sorted(names, key=lambda name: (int(name), name))
     return sorted(names)
+
+
+def standing_for(split: str, held: set[str], source: str) -> set[str]:
+    """Which of the splits that a source holds are meant when it is given as that one."""
+    if len(held) > 1 and split not in held:
+        raise InputError(f"{source} has several splits, and none is {split}. Name the folder or file of one.")
+    return held if len(held) < 2 else {split}

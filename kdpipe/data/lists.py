@@ -76,18 +76,34 @@ def read_list(path: Path, asked: columns.Asked) -> Listing:
     return Listing("label list", entries)
 
 
+def divides_further(path: Path, entries: list[Entry], asked: columns.Asked) -> bool:
+    """Whether a list names these images and gives them groups, or splits where `entries` have none."""
+    names, rows = {name for entry in entries for name in _names(entry.path)}, _first_rows(path)
+    first = next((n for n, cells in enumerate(rows) if any(_names(cell)[0] in names for cell in cells)), None)
+    if first is None or _filled(rows[first]) < 2:
+        return False
+    groups = asked.get("group") or any(columns.usual_role(cell) == "group" for cells in rows[:first] for cell in cells)
+    splits = any(map(split_named, (path.stem, *rows[first]))) and not any(entry.split for entry in entries)
+    return bool(groups or splits)
+
+
+def _first_rows(path: Path) -> list[list[str]]:
+    """Of a file that may be no list at all."""
+    try:
+        return [cells for _, cells in _rows(read_text(path, limits.LIST_BYTES), path)[:2000]]
+    except InputError:
+        return []
+
+
 def labels_otherwise(path: Path, entries: list[Entry]) -> bool:
     """Whether a list names these images and has columns like labels, none of which groups them as `entries` do."""
     labels = defaultdict(set)
     for entry in entries:
         for name in _names(entry.path):
             labels[name].add(entry.label)
-    try:
-        rows = _rows(read_text(path, limits.LIST_BYTES), path)[:2000]
-    except InputError:
-        return False
+    rows = _first_rows(path)
     pairs: dict[int, list[tuple[str, str]]] = defaultdict(list)
-    for _, cells in rows:
+    for cells in rows:
         own = next((labels[name] for cell in cells if (name := _names(cell)[0]) in labels), set())
         for column, cell in enumerate(cells if len(own) == 1 else []):
             pairs[column].append((cell, min(own)))

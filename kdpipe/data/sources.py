@@ -6,7 +6,7 @@ from pathlib import Path
 from kdpipe.data.columns import Asked
 from kdpipe.data.folders import class_folders, walk
 from kdpipe.data.listing import Entry, Listing, split_named
-from kdpipe.data.lists import LIST_SUFFIXES, labels_otherwise, read_list
+from kdpipe.data.lists import LIST_SUFFIXES, divides_further, labels_otherwise, read_list
 from kdpipe.errors import InputError, some
 
 _KINDS = "class folders, a label list (CSV, TSV or text), Parquet files, IDX files, CIFAR batches or an .npz file"
@@ -38,13 +38,16 @@ def list_source(path: Path, columns: Asked, level: str | None, skip: frozenset[P
     lists = [file for file in lists if not file.stem.lower().startswith(("readme", "licen", "classes"))]
     listing = class_folders(tree, level)
     if listing and len({entry.label for entry in listing.entries}) > 1:
-        for file in lists:
-            if level is None and file.parent == path and labels_otherwise(file, listing.entries):
+        beside = [file for file in lists if level is None and file.parent == path]
+        for file in beside:
+            if labels_otherwise(file, listing.entries):
                 raise InputError(
                     f"{path} has class folders, and {file.name} groups the same images otherwise. To use the list, "
                     'name it as data.path; to use the folders, set data.class_folders to "leaf".'
                 )
-        return listing
+        lists = [file for file in beside if divides_further(file, listing.entries, columns)]
+        if not lists:
+            return listing
     by_split = [file for file in lists if split_named(file.stem)]
     if by_split or len(lists) == 1 or (lists and all(split_named(file.parent.name) for file in lists)):
         entries = [

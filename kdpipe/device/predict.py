@@ -30,7 +30,7 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # read when onnxruntime is imported
 
 HERE = Path(__file__).resolve().parent
 MAX_PIXELS = 250_000_000
-Image.MAX_IMAGE_PIXELS = None  # open_image applies MAX_PIXELS; Pillow's own limit refuses 200-megapixel phones
+Image.MAX_IMAGE_PIXELS = MAX_PIXELS  # Pillow's default refuses 200-megapixel phones
 FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "JPEG2000", "AVIF", "HEIF")
 
 try:
@@ -46,6 +46,8 @@ def open_image(source: str | Path | IO[bytes]) -> Image.Image:
     Image.init()
     try:
         image = Image.open(source, formats=[name for name in FORMATS if name in Image.OPEN])
+    except Image.DecompressionBombError:  # at twice the limit
+        raise ValueError(f"over the limit of {MAX_PIXELS:,} pixels") from None
     except UnidentifiedImageError:
         if "HEIF" not in Image.OPEN and _is_heic(source):
             raise ValueError('HEIC needs the "heic" extra of kdpipe: pip install pillow-heif') from None

@@ -97,7 +97,8 @@ class Builder:
                 self._orders.setdefault(stage.id, []).append(order)
         if not pending:
             return
-        for doomed in self.doomed.intersection(pending):
+        # Also those that this command stops short of, which a later one would take for fresh.
+        for doomed in sorted(self.doomed) if self.doomed.intersection(pending) else ():
             with self.store.lock(doomed):
                 self.store.discard(doomed)
             self.doomed.remove(doomed)

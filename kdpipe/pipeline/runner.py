@@ -6,6 +6,7 @@ import json
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
+from kdpipe.data import notes
 from kdpipe.errors import InputError, KdpipeError
 from kdpipe.files import Json, digest_of
 from kdpipe.pipeline import records
@@ -83,6 +84,8 @@ class Run:
             self.graph.facts[stage.name] = self.store.facts(stage.id)
             if stage.name == "budget":
                 self._offer_candidates(stage)
+            if stage.name == "data":
+                self.result.notes += notes.problems(self.graph.facts["data"])
             raise _FarEnoughError
 
     def _note(self, stages: Sequence[Stage]) -> None:

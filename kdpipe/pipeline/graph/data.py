@@ -1,6 +1,7 @@
 """The stages that decode images."""
 
 import math
+from importlib.util import find_spec
 
 from kdpipe.data import notes
 from kdpipe.errors import InputError, did_you_mean, some
@@ -20,6 +21,7 @@ def _decoding(spec: Spec, *splits: str) -> Json:
         "fit": data.fit,
         "aspect": height / width if data.fit == "crop" else None,
         "skip_unreadable": data.skip_unreadable,
+        "reads_heic": data.skip_unreadable and bool(find_spec("pillow_heif")),
         "shares": {split: getattr(data, f"{split}_fraction") for split in splits},
     }
 

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 from pydantic import BaseModel, ConfigDict, PositiveFloat, ValidationError
 
 from kdpipe import limits
-from kdpipe.data.listing import Listing, short_name
+from kdpipe.data.listing import Listing, short_name, standing_for
 from kdpipe.data.sources import list_source, list_unlabeled
 from kdpipe.errors import InputError
 from kdpipe.files import Json, digest_of
@@ -82,12 +82,20 @@ class Inputs:
     def _list(self, path: str) -> Listing:
         return list_source(Path(path), self.data.columns.model_dump(), self.data.class_folders, self._skip)
 
+    def _list_as(self, path: str, split: str) -> Listing:
+        found = self._list(path)
+        # A packed file without a split holds class names, or has its splits inside.
+        meant = standing_for(split, {e.split for e in found.entries if e.split or e.format == "image"}, path)
+        kept = [e for e in found.entries if e.split in meant or not (e.split or e.format == "image")]
+        return Listing(found.kind, [entry._replace(split=split) for entry in kept], found.notes)
+
     def main(self) -> tuple[Json, Json]:
         def listing() -> Listing:
             found = self._list(self.data.path or "")
             for split, path in (("val", self.data.val), ("test", self.data.test)):
                 if path:
-                    found.entries += [entry._replace(split=split) for entry in self._list(path).entries]
+                    found.entries += (other := self._list_as(path, split)).entries
+                    found.notes += other.notes
             return found
 
         return self._keyed("main", listing, self.data.path or "")

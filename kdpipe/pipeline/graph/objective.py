@@ -77,7 +77,7 @@ def _options(graph: "Graph", name: str, info: MethodInfo, block: MethodSettings)
             raise InputError(f"settings.{key}: {name} wants {kind.__name__}, not {type(value).__name__}.")
     defaults = {key: setting.default for key, setting in info.settings.items()}
     if name in METHODS:
-        defaults |= method_defaults(graph.spec, given)
+        defaults |= method_defaults(graph.spec, {key: given[key] for key in given if key in info.settings})
     return {key: (defaults | given | block.settings)[key] for key in info.settings}
 
 

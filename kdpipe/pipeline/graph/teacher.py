@@ -45,12 +45,13 @@ def _columns(graph: Graph, suffix: str) -> list[int] | None:
 
 def _require_adaptable(graph: Graph, suffix: str) -> None:
     blueprint, classes = graph.about(f"teacher{suffix}")["blueprint"], graph.facts["data"]["classes"]
-    is_onnx = graph.members[suffix].is_onnx
-    if is_onnx or graph.spec.finetune is False:
+    asked = graph.members[suffix]
+    if asked.is_onnx or graph.spec.finetune is False:
+        naming = "Name its outputs in teacher.classes, as the data spells them"
+        advice = naming if asked.is_onnx else f"{naming}, or allow finetune" if asked.weights else "Allow finetune"
         raise InputError(
             f"The teacher's {blueprint['classes']} outputs are not the data's {len(classes)} classes "
-            f"({some(classes, 5)}). Name its outputs in teacher.classes, as the data spells them"
-            + ("." if is_onnx else ", or allow finetune.")
+            f"({some(classes, 5)}). {advice}."
         )
 
 
