@@ -100,6 +100,16 @@ def test_the_students_loss_does_not_reach_the_generator():
     assert method.network.body.fc2.weight.grad.any()
 
 
+@pytest.mark.parametrize(("name", "moves"), [("dafl", True), ("data_free", False)])
+def test_only_dafls_generator_keeps_its_rate_to_the_end(name, moves):
+    (method, _), machine = made(name, batch_size=8, rounds=1), Machine(torch.device("cpu"), False)
+    weights = [next(module.parameters()) for module in (method.generator, method.network)]
+    before = [weight.clone() for weight in weights]
+    step = Step(method, Schedule(1, 8, "adamw", 1e-3, 0, 0), machine, ALONE)
+    step(Rounds(1, 8, machine.device).batch(0, 0), torch.ones(()), 0.0)
+    assert [not old.equal(new) for old, new in zip(before, weights, strict=True)] == [moves, False]
+
+
 def test_the_generator_widens_the_gap_and_the_student_narrows_it():
     only_gap = dict.fromkeys(("one_hot", "balance", "statistics"), 0.0) | {"generator_lr": 1e-4, "temperature": 1.0}
     method, teacher = made("data_free", batch_size=32, rounds=1, **only_gap)

@@ -49,6 +49,8 @@ class Update:
     losses: Callable[[Batch, Tensor], Losses]
     schedule: Json = field(default_factory=dict)
     """Where it departs from the stage's optimiser and rate."""
+    steady: bool = False
+    """Whether its rate stays at the peak, without warm-up or decay."""
 
 
 def label_losses(logits: Tensor, labels: Tensor, smoothing: float = 0.0) -> Tensor:

@@ -55,6 +55,8 @@ class Generative(Method):
     generator: nn.Module
     inherited = False
     """Whether the student starts from the teacher's weights."""
+    steady = False
+    """Whether the generator keeps its peak rate."""
 
     def build(self) -> None:
         assert self.teacher.network
@@ -83,10 +85,12 @@ class Generative(Method):
     def updates(self) -> list[Update]:
         adam = {"optimizer": "adamw", "lr": self.options["generator_lr"], "weight_decay": 0.0}
         student = [Update(self.network, self.losses)] * int(self.options.get("replays", 1))
-        return [Update(self.generator, self.generator_losses, adam), *student]
+        return [Update(self.generator, self.generator_losses, adam, self.steady), *student]
 
 
 class Dafl(Generative):
+    steady = True  # without a pool, the student forgets all that a settling generator no longer makes
+
     def build(self) -> None:
         super().build()
         teacher = self.judge.network

@@ -99,7 +99,7 @@ _APPRENTICE = {
     "scheme": Setting(Literal["A", "B", "C"], "B", "A trains the teacher too; B does not; C starts from the baseline."),
     "precision": Setting(Literal["ternary", "int4", "int8"], "int4", "Of the hidden layers' weights."),
 }
-_DAFL = _generator(32, 0.2, 1.0, 5.0, 0.1)
+_DAFL = _generator(16, 0.02, 1.0, 5.0, 0.01)
 _DATA_FREE = (
     _generator(16, 0.01, 0.5, 5.0, 0.0)
     | _temperature(4.0)

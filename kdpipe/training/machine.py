@@ -17,7 +17,7 @@ from kdpipe.training import depthwise
 
 ModuleT = TypeVar("ModuleT", bound=nn.Module)
 _THREADS = torch.get_num_threads()
-_WORTH_BFLOAT16_FLOPS = 10_000_000
+_WORTH_BFLOAT16_FLOPS = 2_000_000
 
 
 def detect() -> Json:

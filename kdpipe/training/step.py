@@ -48,7 +48,7 @@ class Step:
             own = [p for group in groups for p in group["params"]] if len(self._of) > 1 else None
             terms.sum().backward(inputs=own)
             for group in groups:
-                group["lr"] = group["peak"] * rate
+                group["lr"] = group["peak"] * (1 if update.steady else rate)
             for optimizer in optimizers:
                 optimizer.step()
             terms = terms.detach()
