@@ -72,16 +72,17 @@ def test_running_out_of_memory_gives_one_message(project):
 
 
 @linux
-def test_a_pixel_bomb_is_refused_under_a_memory_cap(project):
+@pytest.mark.parametrize("side", [15_812, 60_000])  # the first is just over the limit
+def test_a_pixel_bomb_is_refused_under_a_memory_cap(project, side):
     def chunk(kind, content):
         return struct.pack(">I", len(content)) + kind + content + struct.pack(">I", zlib.crc32(kind + content))
 
-    header = chunk(b"IHDR", struct.pack(">IIBBBBB", 60_000, 60_000, 8, 2, 0, 0, 0))
+    header = chunk(b"IHDR", struct.pack(">IIBBBBB", side, side, 8, 2, 0, 0, 0))
     (project / "photos/red/bomb.png").write_bytes(
         b"\x89PNG\r\n\x1a\n" + header + chunk(b"IDAT", zlib.compress(bytes(9999)))
     )
     done = command("run", "spec.json", cwd=project, preexec_fn=memory_cap(1))
-    assert (done.returncode, "bomb.png: 60000 x 60000 is over the limit" in done.stderr) == (2, True)
+    assert (done.returncode, "bomb.png: over the limit of 250,000,000 pixels" in done.stderr) == (2, True)
 
 
 @linux

@@ -62,6 +62,13 @@ def test_the_device_finds_every_kind_of_file_that_training_does(tmp_path):
     assert {path.suffix for path in predict.find_images([tmp_path])} == SUFFIXES
 
 
+def test_a_200_megapixel_photo_opens_without_a_warning(tmp_path):
+    Image.new("1", (16_320, 12_240)).save(tmp_path / "a.png")
+    code = "from kdpipe.device import predict; print(predict.open_image('a.png').size)"
+    done = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, capture_output=True, text=True)
+    assert (done.stdout, done.stderr) == ("(16320, 12240)\n", "")
+
+
 def test_heic_without_its_extra_names_it(tmp_path):
     UPRIGHT.save(tmp_path / "a.heic")
     code = (

@@ -5,15 +5,19 @@ import io
 import json
 import shutil
 import struct
+import sys
 import unicodedata
 
 import numpy as np
 import pyarrow
 import pyarrow.parquet
 import pytest
-from helpers import CLASSES, facts, photos, picture, save
+from helpers import CLASSES, facts, photos, picture, ran, save
 
 from kdpipe import InputError
+from kdpipe.data.decode import why_unreadable
+from kdpipe.data.items import Item
+from kdpipe.errors import KdpipeError
 
 COUNT = 12
 ROWS = [(f"{label}/{label}{seed}.png", label) for label in CLASSES for seed in range(COUNT)]
@@ -203,6 +207,25 @@ def test_unreadable_images_are_listed_together_or_skipped(session, fingerprint, 
     assert result.status == "invalid"
     assert all(word in result.error for word in ("empty.png", "text.jpg", "cut.jpg", "gone.jpg", "skip_unreadable"))
     assert fingerprint(clean, skip_unreadable=True) == expected
+
+
+def test_skipped_images_are_tried_again_once_heic_can_be_read(session, clean, tmp_path, monkeypatch):
+    def built():
+        return ran(session.run({"data": {"path": clean, "skip_unreadable": True}}, store=tmp_path / "s", until="data"))
+
+    with monkeypatch.context() as without:
+        without.setitem(sys.modules, "pillow_heif", None)
+        assert "data" in built()
+        assert "data" not in built()
+    assert "data" in built()
+
+
+def test_an_image_that_failed_only_once_is_not_taken_for_damaged(tmp_path):
+    item = Item("a.png", "red", "", "", lambda: picture("red", 0))
+    (decoded := tmp_path / "images.npy").touch()
+    with pytest.raises(KdpipeError, match="could not be read a moment ago"):
+        why_unreadable(item, decoded)
+    assert not decoded.exists()
 
 
 def test_a_class_without_training_images_is_refused(session, tmp_path):

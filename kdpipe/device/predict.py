@@ -19,6 +19,7 @@ import os
 import platform
 import sys
 import time
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import IO, Any
@@ -30,7 +31,9 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # read when onnxruntime is imported
 
 HERE = Path(__file__).resolve().parent
 MAX_PIXELS = 250_000_000
-Image.MAX_IMAGE_PIXELS = MAX_PIXELS  # Pillow's default refuses 200-megapixel phones
+# Pillow warns above its limit and refuses at twice that. Its default would refuse 200-megapixel phones.
+Image.MAX_IMAGE_PIXELS = MAX_PIXELS // 2
+warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
 FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "JPEG2000", "AVIF", "HEIF")
 
 try:
@@ -46,14 +49,12 @@ def open_image(source: str | Path | IO[bytes]) -> Image.Image:
     Image.init()
     try:
         image = Image.open(source, formats=[name for name in FORMATS if name in Image.OPEN])
-    except Image.DecompressionBombError:  # at twice the limit
+    except Image.DecompressionBombError:
         raise ValueError(f"over the limit of {MAX_PIXELS:,} pixels") from None
     except UnidentifiedImageError:
         if "HEIF" not in Image.OPEN and _is_heic(source):
             raise ValueError('HEIC needs the "heic" extra of kdpipe: pip install pillow-heif') from None
         raise ValueError("not an image in a known format") from None
-    if image.width * image.height > MAX_PIXELS:
-        raise ValueError(f"{image.width} x {image.height} is over the limit of {MAX_PIXELS:,} pixels")
     return image
 
 
