@@ -117,17 +117,19 @@ def weights(folder, result):
 
 def test_two_ranks_follow_one_processs_gradients_and_resume_exactly_after_one_dies(session, project, tmp_path):
     """Under SGD the weights are sums of gradients. The batch is odd, so that the ranks' parts differ."""
-    spec = write_spec(project, distill={"optimizer": "sgd", "lr": 0.003, "epochs": 20, "batch_size": 15})
+    spec = write_spec(project, distill={"optimizer": "sgd", "lr": 0.003, "epochs": 20, "batch_size": 15, "views": 3})
     alone = shutil.copytree(project, tmp_path / "alone")
     one = session.run(alone / "spec.json", until="distill")
 
     other = start("join", ".kdpipe", "--node", 1, cwd=project)
     try:
         two = session.run(spec, until="distill", nodes=2, master=f"127.0.0.1:{free_port()}")
-        assert ran(two) == {"distill"}
-        assert other.communicate(timeout=30)[1].count("Joining") == 1
+        assert ran(two) == {"targets", "distill"}
+        assert other.communicate(timeout=30)[1].count("Joining") == 2
     finally:
         other.kill()
+    views = [np.load(built(folder, run, "targets") / "view-2.npy") for folder, run in ((project, two), (alone, one))]
+    np.testing.assert_array_equal(*views)
     undisturbed = weights(project, two)
     torch.testing.assert_close(undisturbed, weights(alone, one), atol=1e-4, rtol=1e-3)
 
