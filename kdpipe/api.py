@@ -101,7 +101,11 @@ class Session:
         if result.error:
             raise (InputError if result.status == "invalid" else KdpipeError)(result.error)
         shown = ("classes", "counts", "images", "cut", "sizes", "unreadable", "leaks", "conflicts")
-        return {"kind": graph.inputs.kind, **{key: graph.facts["data"][key] for key in shown}, "problems": result.notes}
+        return {
+            "kind": graph.sources.kind,
+            **{key: graph.facts["data"][key] for key in shown},
+            "problems": result.notes,
+        }
 
 
 def run(spec: SpecSource, *, progress: bool = True, **options: Any) -> Result:

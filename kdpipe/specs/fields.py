@@ -7,7 +7,9 @@ from typing import Annotated, Any
 
 from pydantic import (
     AfterValidator,
+    BaseModel,
     BeforeValidator,
+    ConfigDict,
     Field,
     ValidationInfo,
     WrapValidator,
@@ -16,6 +18,12 @@ from pydantic import (
 from kdpipe import limits
 from kdpipe.errors import did_you_mean
 from kdpipe.specs.catalog import USER_CODE, model_kind
+
+
+class Block(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, strict=True, allow_inf_nan=False, use_attribute_docstrings=True, defer_build=True
+    )
 
 
 def locate(text: str, base: Path) -> Path:

@@ -17,7 +17,8 @@ from pydantic_core import ErrorDetails
 from kdpipe import limits
 from kdpipe.errors import InputError, bullets, did_you_mean
 from kdpipe.files import Json, digest_of
-from kdpipe.specs.model import Block, Spec, Sweepable
+from kdpipe.specs.fields import Block
+from kdpipe.specs.model import Spec, Sweepable
 
 BlockT = TypeVar("BlockT", bound=Block)
 SpecSource = str | Path | Mapping[str, Any]

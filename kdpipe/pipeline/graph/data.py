@@ -27,7 +27,7 @@ def _decoding(spec: Spec, *splits: str) -> Json:
 
 
 def read(graph: Graph) -> None:
-    spec, (content, context) = graph.spec, graph.inputs.main()
+    spec, (content, context) = graph.spec, graph.sources.main()
     data = graph.settle(Stage("data", "data:main", content | _decoding(spec, "val", "test"), context=context))
     graph.images |= data["images"]
     graph.notes += notes.problems(data)
@@ -39,16 +39,16 @@ def read(graph: Graph) -> None:
         return facts
 
     if spec.data.unlabeled and graph.needs_teacher:
-        listed, decoding = graph.inputs.unlabeled(spec.data.unlabeled), _decoding(spec) | {"shape": data["shape"]}
+        listed, decoding = graph.sources.unlabeled(spec.data.unlabeled), _decoding(spec) | {"shape": data["shape"]}
         graph.images["unlabeled"] = read_other("unlabeled", "data.unlabeled", listed, decoding)["images"]["train"]
     for suffix, asked in graph.members.items():
         if asked.data:
-            listed = graph.inputs.teacher_data(asked.data)
+            listed = graph.sources.teacher_data(asked.data)
             read_other(f"teacher_data{suffix}", "teacher.data", listed, _decoding(spec, "val"))
 
 
 def read_test_only(graph: Graph) -> None:
-    content, context = graph.inputs.test_only()
+    content, context = graph.sources.test_only()
     data = graph.settle(Stage("data", "data:main", content | _decoding(graph.spec), context=context))
     graph.images |= data["images"]
     graph.notes += notes.problems(data)

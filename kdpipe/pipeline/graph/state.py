@@ -7,6 +7,7 @@ from kdpipe.errors import InputError
 from kdpipe.files import Json
 from kdpipe.pipeline.graph.inputs import Inputs, Memo, device_timings
 from kdpipe.pipeline.graph.objective import Objective, settle_objective
+from kdpipe.pipeline.graph.sources import Sources
 from kdpipe.pipeline.stage import Stage
 from kdpipe.pipeline.store import Store
 from kdpipe.specs.catalog import model_kind
@@ -22,7 +23,8 @@ class Graph:
 
     def __init__(self, spec: Spec, store: Store, settle: Callable[[Stage], None], memo: Memo, devices: int) -> None:
         self.spec, self._store, self._settle, self.memo, self.devices = spec, store, settle, memo, devices
-        self.inputs = Inputs(spec.data, store, [each.data for each in spec.teachers], memo)
+        self.inputs = Inputs(store, memo)
+        self.sources = Sources(spec.data, store, [each.data for each in spec.teachers], memo)
         self.stages: dict[str, Stage] = {}
         self.facts: dict[str, Json] = {}
         """Of the stages that have been settled."""
@@ -30,7 +32,7 @@ class Graph:
         self.augmentation: Json = {}
         self.rare_detail = False
         """Whether a rare class seems to differ by a small detail, as flawed parts do."""
-        self.notes = self.inputs.notes
+        self.notes = self.sources.notes
         self.recipe: dict[str, str] = {}
         """What the defaults resolved to, in words."""
         self.model_names: dict[str, str] = {}
