@@ -4,12 +4,14 @@ import tempfile
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
+from kdpipe.data import notes
 from kdpipe.errors import InputError, KdpipeError, did_you_mean
 from kdpipe.files import PathLike, absolute
 from kdpipe.pipeline import cleanup
 from kdpipe.pipeline.builder import Builder
 from kdpipe.pipeline.command import Command
 from kdpipe.pipeline.display import Display
+from kdpipe.pipeline.graph.data import unlabeled_names
 from kdpipe.pipeline.host import Host
 from kdpipe.pipeline.resources import Resources
 from kdpipe.pipeline.stage import STAGE_NAMES, kind_of
@@ -96,16 +98,16 @@ class Session:
             if not ((data := command.project.cells[""].data).path or data.test):
                 raise InputError("This spec names no images.")
             result, graph = command.plan(until="data"), command.runs[0].graph
+            unlabeled = unlabeled_names(graph) if result.status == "ok" and data.path else []
         if result.status == "interrupted":
             raise KeyboardInterrupt
         if result.error:
             raise (InputError if result.status == "invalid" else KdpipeError)(result.error)
-        shown = ("classes", "counts", "images", "cut", "sizes", "unreadable", "leaks", "conflicts")
-        return {
-            "kind": graph.sources.kind,
-            **{key: graph.facts["data"][key] for key in shown},
-            "problems": result.notes,
-        }
+        shown = ("classes", "counts", "images", "cut", "sizes", "pixel_range", "unreadable", "leaks", "conflicts")
+        facts = {key: graph.facts["data"][key] for key in shown}
+        problems = result.notes + ([notes.unlabeled(unlabeled)] if unlabeled else [])
+        accounts = {"unlabeled": unlabeled, "left_out": graph.sources.left_out, "problems": problems}
+        return {"kind": graph.sources.kind, **facts, **accounts}
 
 
 def run(spec: SpecSource, *, progress: bool = True, **options: Any) -> Result:

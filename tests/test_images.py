@@ -1,14 +1,17 @@
 """Images must look as a viewer shows them, to kdpipe and to the device alike."""
 
 import io
+import struct
 import subprocess
 import sys
+import zlib
 
 import numpy as np
 import pytest
-from helpers import picture
+from helpers import built, picture, write_spec
 from PIL import Image
 
+from kdpipe.data.images import Images
 from kdpipe.data.listing import SUFFIXES
 from kdpipe.device import predict
 
@@ -76,3 +79,75 @@ def test_heic_without_its_extra_names_it(tmp_path):
     )
     error = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, capture_output=True, text=True).stderr
     assert 'the "heic" extra' in error
+
+
+@pytest.mark.parametrize(
+    "damage", [lambda tags: tags[:20], lambda tags: tags.replace(b"\x01\x0f\0\2", b"\x01\x1a\0\2")]
+)
+def test_a_malformed_exif_tag_leaves_the_picture_readable(damage):
+    exif = Image.Exif()
+    exif[0x0112], exif[0x010F] = 3, "maker"
+    pixels = shown(UPRIGHT.rotate(180), "JPEG", exif=damage(exif.tobytes()))
+    assert gap(pixels, UPRIGHT if len(damage(exif.tobytes())) > 20 else UPRIGHT.rotate(180)) < 8
+
+
+def deep_colour_png(values):
+    """Pillow cannot write one."""
+
+    def chunk(kind, content):
+        return struct.pack(">I", len(content)) + kind + content + struct.pack(">I", zlib.crc32(kind + content))
+
+    header = struct.pack(">IIBBBBB", values.shape[1], len(values), 16, 2, 0, 0, 0)
+    rows = b"".join(b"\0" + row.astype(">u2").tobytes() for row in values)
+    return b"\x89PNG\r\n\x1a\n" + chunk(b"IHDR", header) + chunk(b"IDAT", zlib.compress(rows)) + chunk(b"IEND", b"")
+
+
+DEEP = {
+    "12-bit.png": lambda grey: (16 * grey).astype(np.uint16),
+    "thermal.tif": lambda grey: (29_000 + 2 * grey).astype(np.uint16),
+    "signed.tif": lambda grey: (8 * grey - 1000).astype(np.int32),
+    "just-over-1.tif": lambda grey: (grey / 170).astype(np.float32),
+    "colour.png": lambda grey: np.stack([4 * grey] * 3, 2).astype(np.uint16),
+    "arrays.npz": lambda grey: (16 * grey).astype(np.uint16),
+}
+
+
+def deep_photos(folder, name):
+    """The classes differ by brightness alone, which a scale for each image would erase."""
+    greys = [np.asarray(picture("red", seed).convert("L")) * (0.4 + 0.7 * (seed % 2)) for seed in range(60)]
+    frames = [DEEP[name](grey) for grey in greys]
+    if name == "thermal.tif":
+        frames[0][0, 0] = 65535
+    for number, frame in enumerate(frames):
+        (path := folder / ("dark", "light")[number % 2] / f"{number}{name}").parent.mkdir(parents=True, exist_ok=True)
+        if name == "colour.png":
+            path.write_bytes(deep_colour_png(frame))
+        elif name != "arrays.npz":
+            Image.fromarray(frame).save(path)
+    if name == "arrays.npz":
+        np.savez(folder / name, x_train=frames, y_train=np.arange(60) % 2)
+    return frames
+
+
+@pytest.mark.parametrize("name", DEEP)
+def test_deep_images_get_full_contrast_on_one_scale(session, tmp_path, name):
+    deep_photos(tmp_path / "photos", name)
+    train = Images(built(tmp_path, session.run(write_spec(tmp_path), until="data"), "data"), "train")
+    dark, light = (train.pixels(train.labels == label) for label in (0, 1))
+    assert len(np.unique(train.pixels())) > 150
+    assert light.mean() > 2.3 * dark.mean()
+
+
+def test_the_scale_goes_to_the_device(session, tmp_path):
+    frames = deep_photos(tmp_path / "photos", "thermal.tif")
+    result = session.run(write_spec(tmp_path, distill={"method": "labels", "epochs": 8}, baseline=False))
+    model = predict.Classifier(result.model)
+    assert [model.classify(frame)[0] for frame in frames[:6]] == ["dark", "light"] * 3
+    assert model.classify(tmp_path / "photos/light/1thermal.tif") == model.classify(frames[1])
+
+
+def test_camera_frames(finished):
+    model, frame = predict.Classifier(finished / "runs/spec/bundle/student.onnx"), np.asarray(picture("green", 99))
+    assert model.classify(np.dstack([frame, np.zeros_like(frame[..., 0])])) == model.classify(frame)
+    with pytest.raises(ValueError, match="the camera or the file gave no picture"):
+        model.classify(None)

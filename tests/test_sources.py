@@ -123,12 +123,6 @@ def test_ambiguous_columns_are_named_and_can_be_chosen(session, fingerprint, cle
     assert fingerprint(clean / "l.csv", columns={"label": "fine"}) == fingerprint(clean)
 
 
-def test_a_row_without_a_label_is_named(session, clean):
-    (clean / "l.csv").write_text(lines("{p},{l}\n") + "red/red0.png,\n")
-    with pytest.raises(InputError, match="line 37: no label"):
-        session.inspect(clean / "l.csv")
-
-
 def test_split_and_group_columns(session, clean):
     rows = [f"{p},{label},{'Test' if i % COUNT < 3 else 'train'},{i // 3}" for i, (p, label) in enumerate(ROWS)]
     (clean / "l.csv").write_text("\n".join(["file,label,split,group", *rows]))
@@ -231,8 +225,8 @@ def test_an_image_that_failed_only_once_is_not_taken_for_damaged(tmp_path):
 def test_a_class_without_training_images_is_refused(session, tmp_path):
     photos(tmp_path / "train", 5)
     photos(tmp_path / "test", 2, start=20)
-    (tmp_path / "test/red").rename(tmp_path / "test/Red")
-    with pytest.raises(InputError, match='no training images: Red. Did you mean "red"'):  # noqa: RUF043
+    (tmp_path / "test/red").rename(tmp_path / "test/reds")
+    with pytest.raises(InputError, match='no training images: reds. Did you mean "red"'):  # noqa: RUF043
         session.inspect(tmp_path)
 
 
@@ -241,11 +235,12 @@ def test_a_list_that_contradicts_the_folders_is_not_ignored(session, fingerprint
     (clean / "labels.csv").write_text(lines("{id},{l}\n", "id,label\n"))
     assert fingerprint(clean) == expected
     for number, (path, _) in enumerate(ROWS):
-        (clean / f"part_{number % 2}").mkdir(exist_ok=True)
-        (clean / path).rename(clean / f"part_{number % 2}" / path.split("/")[1])
+        (folder := clean / ("indoor", "outdoor")[number % 2]).mkdir(exist_ok=True)
+        (clean / path).rename(folder / path.split("/")[1])
     with pytest.raises(InputError, match="groups the same images otherwise"):
         session.inspect(clean)
-    assert fingerprint(clean / "labels.csv") == expected
+    assert fingerprint(clean / "labels.csv") == fingerprint(clean, labels_from="list") == expected
+    assert session.inspect(clean, {"data.labels_from": "folders"})["classes"] == ["indoor", "outdoor"]
 
 
 @pytest.mark.parametrize("column", ["group", "split"])

@@ -126,3 +126,48 @@ def test_held_out_images_are_kept_out_of_other_sources(session, project, stage):
 
     assert hashes(stage, [0, 1, 2]) == hashes("data", [0])
     assert len(facts(project, stage)["leaks"]) == result.images["val"] + result.images["test"]
+
+
+TURNS = [lambda image, way=way: image.transpose(way) for way in Image.Transpose]
+
+
+@pytest.mark.parametrize("side", [32, 96])
+def test_mirrored_and_turned_copies_never_cross_splits(session, tmp_path, side):
+    for label in CLASSES:
+        for seed in range(14):
+            image = picture(label, seed, side)
+            for number, variant in enumerate([image, TURNS[seed % 7](image), TURNS[(seed + 3) % 7](image)]):
+                save(variant, tmp_path / "cut" / label / f"{seed}-{number}.jpg", quality=90)
+                is_tested = seed < 4 and not number
+                save(variant, tmp_path / "given" / ("test" if is_tested else "train") / label / f"{seed}-{number}.png")
+    found = session.inspect(tmp_path / "cut")
+    assert all(count and count % 3 == 0 for counts in found["counts"].values() for count in counts)
+    assert any("126 images are mirrored or turned" in problem for problem in found["problems"])
+    leaks = {name.rpartition("/")[2] for name in session.inspect(tmp_path / "given")["leaks"]}
+    assert leaks == {f"{seed}-{number}.png" for seed in range(4) for number in (1, 2)}
+
+
+def test_only_real_copies_are_taken_for_turned_ones():
+    originals = [picture("red", seed, 96) for seed in range(3000)]
+    slanted = [image.rotate(12, Image.BILINEAR) for image in originals[:50]]
+    thumbnails = np.stack([similar.thumbnail(np.asarray(image)) for image in originals + slanted])
+    links = similar.find_links(np.arange(3050), thumbnails, similar.BURST)
+    assert set((links.second - links.first)[links.turned]) == {3000}
+    assert links.turned.sum() >= 25
+
+
+@pytest.mark.parametrize("cameras", [3, 12])
+def test_several_fixed_cameras_lose_no_frames(session, tmp_path, cameras):
+    random = np.random.default_rng(0)
+    for camera in range(cameras):
+        for label in ("good", "flawed"):
+            for number in range(5):
+                pixels = (picture("red", camera, 96) + random.normal(0, 2, (96, 96, 3))).clip(0, 255).astype(np.uint8)
+                pixels[10 * number : 10 * number + 6, 40:46] *= label == "good"
+                save(
+                    Image.fromarray(pixels),
+                    tmp_path / ("train" if number else "test") / label / f"{camera}-{number}.png",
+                )
+    found = session.inspect(tmp_path)
+    assert (found["leaks"], sum(found["images"].values())) == ([], 10 * cameras)
+    assert min(found["counts"]["train"]) >= 2 * cameras

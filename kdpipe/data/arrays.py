@@ -11,11 +11,15 @@ import numpy as np
 from PIL import Image
 
 from kdpipe import limits
+from kdpipe.data.columns import Column
 from kdpipe.data.items import Item
-from kdpipe.data.listing import SPLITS, Entry, clean_label, split_named, standing_for
+from kdpipe.data.listing import SPLITS, Entry, split_named, standing_for
+from kdpipe.data.tables import as_text
 from kdpipe.errors import InputError, some
 from kdpipe.job import Array
 from kdpipe.specs.load import read_text
+
+_LARGEST_NORMALISED = 8  # in standard deviations
 
 
 def read_npz(entry: Entry, test_only: bool = False) -> list[Item]:
@@ -31,6 +35,8 @@ def read_npz(entry: Entry, test_only: bool = False) -> list[Item]:
             x, y = keys.get(("x", split)), keys.get(("y", split))
             if x and y:
                 items += _items(f"{entry.path}:{x}", arrays[x], arrays[y], entry.split or split)
+            elif x and split == "test" and not (entry.split or test_only):
+                items += _items(f"{entry.path}:{x}", (images := arrays[x]), np.full(len(images), ""), split)
             elif x or y or (split == "train" and not entry.split) or test_only:
                 raise InputError(f"{entry.path} needs both x_{split} and y_{split}. It holds {some(arrays)}.")
     return items
@@ -78,26 +84,23 @@ def _items(name: str, x: Array, y: Array, split: str) -> list[Item]:
     labels = _labels(name, y)
     if len(labels) != len(x):
         raise InputError(f"{name} has {len(x)} images and {len(labels)} labels.")
-    scale = _scale(name, x) if len(x) else 1
-
-    def image(index: int) -> Image.Image:
-        return Image.fromarray(
-            x[index] if x.dtype == np.uint8 and scale == 1 else np.rint(x[index] * scale).astype("u1")
-        )
-
-    return [Item(f"{name}[{i}]", label, split, "", partial(image, i)) for i, label in enumerate(labels)]
-
-
-def _scale(name: str, x: Array) -> float:
-    """What brings the values to the range 0 to 255."""
-    low, high = float(x.min()), float(x.max())
-    if x.dtype == np.uint16 and high > 255:
-        return 1 / 257
-    if not 0 <= low <= high <= 255:
+    low, high = (float(np.nanmin(x)), float(np.nanmax(x))) if len(x) else (0, 0)
+    if x.dtype.kind == "f" and low < 0 and high < _LARGEST_NORMALISED:
         raise InputError(
             f"{name} runs from {low:g} to {high:g}. Save plain pixels, 0 to 255 or 0 to 1, not normalised."
         )
-    return 255.0 if high <= 1 else 1
+    if x.dtype.kind == "f" or not 0 <= low <= high <= 255:
+        blank = partial(Image.new, "L" if x.ndim == 3 else "RGB", x.shape[2:0:-1])
+        return [
+            Item(f"{name}[{i}]", label, split, "", blank, values=partial(x.__getitem__, i))
+            for i, label in enumerate(labels)
+        ]
+    scale = np.uint8(255 if high <= 1 else 1)
+
+    def image(index: int) -> Image.Image:
+        return Image.fromarray(x[index].astype(np.uint8) * scale)
+
+    return [Item(f"{name}[{i}]", label, split, "", partial(image, i)) for i, label in enumerate(labels)]
 
 
 def _labels(name: str, y: Array) -> list[str]:
@@ -106,8 +109,7 @@ def _labels(name: str, y: Array) -> list[str]:
             raise InputError(f"The labels of {name} have the shape {y.shape} and are not one-hot.")
         y = y.argmax(1)
     y = y.reshape(-1)
-    if y.dtype.kind in "fb":
-        if not (np.isfinite(y) & (y == np.floor(y.astype(float)))).all():
-            raise InputError(f"The labels of {name} are not all whole numbers.")
-        y = y.astype(np.int64)
-    return [clean_label(label.decode() if isinstance(label, bytes) else str(label)) for label in y.tolist()]
+    if y.dtype.kind == "f" and not (np.isnan(y) | (np.isfinite(y) & (y == np.floor(y)))).all():
+        raise InputError(f"The labels of {name} are not all whole numbers.")
+    cells = y.astype(int) if y.dtype.kind == "b" else y
+    return Column(0, name, [as_text(c.decode() if isinstance(c, bytes) else c) for c in cells.tolist()]).labels

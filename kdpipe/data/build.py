@@ -8,10 +8,12 @@ import numpy as np
 
 from kdpipe import limits
 from kdpipe.data import similar, split
-from kdpipe.data.decode import Shape, decode_all, read_items, survey, why_unreadable
+from kdpipe.data.decode import Shape, decode_all, survey, why_unreadable
 from kdpipe.data.images import Images, Records
 from kdpipe.data.items import Item
-from kdpipe.data.listing import SPLITS, class_order
+from kdpipe.data.labels import class_order, spelling_key
+from kdpipe.data.listing import SPLITS, is_usual
+from kdpipe.data.reading import read_source
 from kdpipe.errors import InputError, bullets, did_you_mean, some
 from kdpipe.files import Json, digest_of
 from kdpipe.job import Array, Job
@@ -23,11 +25,15 @@ INDEX = np.dtype([("position", "<i4"), ("label", "<i4"), ("split", "u1")])
 def build(job: Job, held_out: Path | None = None) -> Json:
     """`held_out` is the main data, whose validation and test images this source must not hold."""
     settings = job.settings
-    items = read_items(job.context["source"])
+    source = read_source(job.context["source"])
+    items = source.items
+    if not items:
+        raise InputError("None of the images has a label.")
     limits.refuse_over(len({item.label for item in items}), limits.CLASSES, "classes")
-    sizes = job.once("sizes", lambda: survey(items, job))
+    surveyed = job.once("survey", lambda: survey(items, job))
+    sizes, pixel_range = surveyed["sizes"], surveyed["pixel_range"]
     shape = tuple(settings.get("shape") or _working_shape(sizes, settings))
-    decode_all(items, (shape[0], shape[1], shape[2]), settings["fit"], job.out / "images.npy", job)
+    decode_all(items, (shape[0], shape[1], shape[2]), settings["fit"], pixel_range, job.out / "images.npy", job)
     records = Records(job.out)
     hashes, areas = records.column("hash"), records.column("area")
     unreadable = sorted(
@@ -46,20 +52,23 @@ def build(job: Job, held_out: Path | None = None) -> Json:
     positions = positions[areas[positions] > 0]
     items, hashes, labels, given = [items[p] for p in positions], hashes[positions], labels[positions], given[positions]
     thumbnails = _thumbnails(records, positions, job.scratch / "thumbnails.npy", job)
-    _, groups = np.unique(["", *(item.group for item in items)], return_inverse=True)
     # Distinct tiny pictures, such as two handwritten ones, are as alike as the frames of a burst.
     loosest = similar.BURST if max(sizes["median"]) > TINY_SIDE else similar.COPY
     links = similar.find_links(hashes, thumbnails, loosest)
-    catalogue = split.Catalogue(hashes, areas[positions], labels, groups[1:] - 1, links)
+    catalogue = split.Catalogue(
+        hashes, areas[positions], labels, split.group_numbers([item.group for item in items]), links
+    )
     tolerance = split.tolerances(catalogue, loosest)
     splits = split.drop_leaks(catalogue, tolerance, given)
     if held_out:
+        kept_apart = set(job.facts("data")["held_out_groups"])
+        splits[[not kept_apart.isdisjoint(item.group.split("\t")) for item in items]] = split.DROPPED
         splits[_copies_of_held_out(hashes, thumbnails, [item.label for item in items], held_out, job)] = split.DROPPED
     shares = {SPLITS.index(name): share for name, share in settings["shares"].items()}
     shares = {number: share for number, share in shares.items() if number not in splits}
     splits = split.cut(catalogue, tolerance, splits, shares)
 
-    kept = splits != split.DROPPED
+    kept, groups = splits != split.DROPPED, _splits_of_groups(items, splits)
     index = np.rec.fromarrays([positions[kept], labels[kept], splits[kept]], dtype=INDEX)
     np.save(job.out / "index.npy", index)
     counts = {
@@ -67,7 +76,7 @@ def build(job: Job, held_out: Path | None = None) -> Json:
         for number, name in enumerate(SPLITS)
     }
     if classes and not settings.get("test_only"):
-        _check_classes(classes, counts, list(settings["shares"]), dropped=int((~kept).sum()))
+        _check_classes(classes, counts, list(settings["shares"]), int((~kept).sum()), sorted(groups))
     crowded = [classes[label] for label in np.unique(labels[tolerance < loosest])]
     return {
         "classes": classes,
@@ -76,15 +85,21 @@ def build(job: Job, held_out: Path | None = None) -> Json:
         "cut": [SPLITS[number] for number in sorted(shares)],
         "shape": shape,
         "sizes": sizes,
+        "pixel_range": pixel_range,
         **_colour_statistics(records, positions[splits == split.TRAIN]),
         "fingerprint": digest_of(
             [shape, settings["fit"], classes, *(part[kept].tolist() for part in (hashes, labels, splits))]
+            + ([] if is_usual(pixel_range) else [pixel_range])
         ),
         "unreadable": unreadable,
         "leaks": [item.name for item, keep in zip(items, kept, strict=True) if not keep],
         "conflicts": _conflicts(items, hashes),
         "look_alike_classes": crowded,
-        "shared_groups": _shared_groups(items, splits),
+        "shared_groups": sorted(group for group, numbers in groups.items() if len(numbers) > 1),
+        "held_out_groups": sorted(group for group, numbers in groups.items() if numbers != {split.TRAIN}),
+        "turned": len(np.union1d(links.first[links.turned], links.second[links.turned])),
+        "unlabeled": source.unlabeled,
+        "remarks": source.remarks,
     }
 
 
@@ -110,8 +125,10 @@ def _copies_of_held_out(hashes: Array, thumbnails: Array, names: list[str], data
     positions = np.concatenate([images.positions for images in held])
     held_thumbnails = _thumbnails(records, positions, job.scratch / "held.npy", job)
     # A class that the main data lacks, or another data set's number, says nothing about whether two pictures differ.
-    numbers = {name: number for number, name in enumerate(facts["classes"]) if not name.isdigit()}
-    labels = np.concatenate([[numbers.get(name, -1) for name in names], *(images.labels for images in held)])
+    numbers = {spelling_key(name): number for number, name in enumerate(facts["classes"]) if not name.isdigit()}
+    labels = np.concatenate(
+        [[numbers.get(spelling_key(name), -1) for name in names], *(images.labels for images in held)]
+    )
     hashes = np.concatenate([hashes, records.column("hash")[positions]])
     links = similar.find_links(hashes, np.concatenate([thumbnails, held_thumbnails]), similar.COPY)
     both = split.Catalogue(hashes, np.ones(len(hashes)), labels, np.full(len(hashes), -1), links)
@@ -120,7 +137,9 @@ def _copies_of_held_out(hashes: Array, thumbnails: Array, names: list[str], data
     return dropped[: len(names)]
 
 
-def _check_classes(classes: list[str], counts: dict[str, list[int]], needed: list[str], dropped: int) -> None:
+def _check_classes(
+    classes: list[str], counts: dict[str, list[int]], needed: list[str], dropped: int, groups: list[str]
+) -> None:
     if len(classes) < 2:
         raise InputError(f'There is only one class, "{classes[0]}". A classifier needs at least two.')
     trained = [name for name, count in zip(classes, counts["train"], strict=True) if count]
@@ -128,9 +147,14 @@ def _check_classes(classes: list[str], counts: dict[str, list[int]], needed: lis
         leaks = f" {dropped} images were left out as copies of validation or test images." if dropped else ""
         hint = did_you_mean(untrained[0], trained)
         raise InputError(f"These classes have no training images: {some(untrained)}.{hint}{leaks}")
-    for name in needed:
-        if not sum(counts[name]):
-            raise InputError(f"Too few images for a {name} split: a class needs three distinct images, or groups.")
+    if empty := next((name for name in needed if not sum(counts[name])), None):
+        if not groups:
+            raise InputError(f"Too few images for a {empty} split: a class needs three distinct images.")
+        raise InputError(
+            f"Too few groups for a {empty} split: each group stays in one split, and a class needs three. There are "
+            f"{len(groups)}: {some(groups, 4)}. To ignore them, which flatters the scores, set data.columns.group "
+            "to false."
+        )
 
 
 def _colour_statistics(records: Records, positions: Array) -> Json:
@@ -150,9 +174,9 @@ def _conflicts(items: Sequence[Item], hashes: Array) -> list[list[str]]:
     return [[f"{item.name} ({item.label})" for item in group] for group in conflicting]
 
 
-def _shared_groups(items: Sequence[Item], splits: Array) -> list[str]:
+def _splits_of_groups(items: Sequence[Item], splits: Array) -> dict[str, set[int]]:
     seen = defaultdict(set)
     for item, number in zip(items, splits.tolist(), strict=True):
-        if item.group and number != split.DROPPED:
-            seen[item.group].add(number)
-    return sorted(group for group, numbers in seen.items() if len(numbers) > 1)
+        for group in item.group.split("\t") if item.group and number != split.DROPPED else ():
+            seen[group].add(number)
+    return seen

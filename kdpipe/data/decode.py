@@ -3,60 +3,30 @@
 import hashlib
 import os
 import statistics
-import struct
 import threading
-import zipfile
-import zlib
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, nullcontext
-from dataclasses import replace
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 
 import numpy as np
 
-from kdpipe import limits
-from kdpipe.data import arrays
-from kdpipe.data.items import Item, file_item
-from kdpipe.data.listing import Entry, short_name
-from kdpipe.device.predict import as_shown, prepare
-from kdpipe.errors import InputError, KdpipeError
+from kdpipe.data import depth
+from kdpipe.data.items import Item
+from kdpipe.data.listing import is_usual
+from kdpipe.device.predict import as_shown, deep_values, is_deep, orientation, prepare, scaled
+from kdpipe.errors import KdpipeError
 from kdpipe.files import Json
 from kdpipe.job import Array, Job
 
 Shape = tuple[int, int, int]
 _HUGE_PIXELS = 30_000_000
-_DAMAGE = (ValueError, TypeError, OSError, EOFError, IndexError, struct.error, zlib.error, zipfile.BadZipFile)
+_RANGE_SAMPLE = 1000
 _one_huge_image = threading.Lock()
 
 
 class UnreadableError(Exception):
     pass
-
-
-def read_items(source: Json) -> list[Item]:
-    """Every image of a listed source, in the listing's order."""
-    entries = [Entry(*row[1:]) for row in source["entries"]]
-    items: list[Item] = []
-    for entry, (digest, *_) in zip(entries, source["entries"], strict=True):
-        try:
-            if entry.format == "image":
-                items.append(file_item(entry, digest))
-            elif entry.format == "npz":
-                items += arrays.read_npz(entry, bool(source.get("test_only")))
-            elif entry.format == "parquet":
-                from kdpipe.data.parquet import read_parquet
-
-                items += read_parquet(entry, source["columns"])
-            elif not entry.label:
-                items += (arrays.read_idx if entry.format == "idx" else arrays.read_cifar)(entry, entries)
-        except _DAMAGE as e:
-            cause = "it holds Python objects; save plain arrays" if "allow_pickle" in str(e) else e
-            raise InputError(f"Cannot read {entry.path} as {entry.format}: {cause}.") from None
-        limits.refuse_over(len(items), limits.IMAGES, "images")
-    if source.get("test_only"):
-        items = [replace(item, split="test") for item in items if item.split in ("", "test")]
-    return [replace(item, name=short_name(item.name, source["root"])) for item in items]
 
 
 @contextmanager
@@ -70,48 +40,63 @@ def _reading() -> Iterator[None]:
 
 
 def survey(items: Sequence[Item], job: Job) -> Json:
-    """Sizes and colour, from the headers alone."""
-    heights, widths, grey = [], [], True
+    """Sizes and colour, from the headers alone, and the range of any images of more than 8 bits."""
+    heights, widths, grey, deep = [], [], True, []
     for done, item in enumerate(items):
         job.progress("reading headers", done, len(items))
         try:
             with _reading(), item.open() as image:
                 # Reading a PNG's EXIF would decode it, unless the header has already shown some.
-                has_exif = "exif" in image.info
-                turned = has_exif and image.getexif().get(0x0112, 1) in (5, 6, 7, 8)
+                turned = "exif" in image.info and orientation(image) in (5, 6, 7, 8)
                 width, height = image.size[::-1] if turned else image.size
                 grey = grey and image.mode[0] in "1LIF" and image.mode != "LAB"
+                if item.values or is_deep(image):
+                    deep.append(item)
         except UnreadableError:
             continue
         heights.append(height)
         widths.append(width)
     sizes = list(zip(heights, widths, strict=True)) or [(8, 8)]
     return {
-        "median": [statistics.median_low(side) for side in zip(*sizes, strict=True)],
-        "smallest": min(sizes, key=lambda size: size[0] * size[1]),
-        "largest": max(sizes, key=lambda size: size[0] * size[1]),
-        "channels": 1 if grey else 3,
+        "sizes": {
+            "median": [statistics.median_low(side) for side in zip(*sizes, strict=True)],
+            "smallest": min(sizes, key=lambda size: size[0] * size[1]),
+            "largest": max(sizes, key=lambda size: size[0] * size[1]),
+            "channels": 1 if grey else 3,
+        },
+        "pixel_range": job.settings.get("pixel_range") or depth.pixel_range(_deep_values(deep)),
     }
 
 
-def decode_one(item: Item, shape: Shape, fit: str) -> tuple[Array, int, int]:
+def _deep_values(items: Sequence[Item]) -> Iterator[Array]:
+    for item in items[:: len(items) // _RANGE_SAMPLE + 1]:
+        with suppress(UnreadableError), _reading(), item.open() as image:
+            yield item.values() if item.values else deep_values(image)
+
+
+def decode_one(item: Item, shape: Shape, fit: str, pixel_range: Sequence[float] | None) -> tuple[Array, int, int]:
     """The prepared pixels, a hash of the full picture, and its area."""
     with _reading(), (item.load or item.open)() as image:
         area = image.width * image.height
         with _one_huge_image if area > _HUGE_PIXELS else nullcontext():
-            shown = as_shown(image)
+            is_rescaled = not is_usual(pixel_range)
+            values = item.values() if item.values else deep_values(image) if is_rescaled and is_deep(image) else None
+            shown = as_shown(image if values is None else scaled(values, pixel_range), pixel_range)
             digest = hashlib.sha256(repr(shown.size).encode())
-            digest.update(shown.tobytes())
+            # The hash decides the split, so it must not follow a range that new images can move.
+            digest.update(values.astype("<f4").tobytes() if is_rescaled and values is not None else shown.tobytes())
             return prepare(shown, *shape, fit), int.from_bytes(digest.digest()[:8]), area
 
 
-def decode_all(items: Sequence[Item], shape: Shape, fit: str, path: Path, job: Job) -> Array:
+def decode_all(
+    items: Sequence[Item], shape: Shape, fit: str, pixel_range: Sequence[float] | None, path: Path, job: Job
+) -> Array:
     """Records of `pixels`, `hash` and `area`. An unreadable image has the area 0."""
     record = np.dtype([("pixels", "u1", shape), ("hash", "<u8"), ("area", "<u4")])
 
     def decode_or_blank(item: Item) -> tuple[Array | int, int, int]:
         try:
-            return decode_one(item, shape, fit)
+            return decode_one(item, shape, fit, pixel_range)
         except UnreadableError:
             return 0, 0, 0
 
@@ -127,7 +112,7 @@ def decode_all(items: Sequence[Item], shape: Shape, fit: str, path: Path, job: J
 
 def why_unreadable(item: Item, decoded: Path) -> str:
     try:
-        decode_one(item, (8, 8, 3), "stretch")
+        decode_one(item, (8, 8, 3), "stretch", None)
     except UnreadableError as error:
         return f"{item.name}: {error}"
     decoded.unlink()  # or the next attempt would resume with its blank record

@@ -1,110 +1,60 @@
-"""Walks a folder of images and reads classes and splits from its shape."""
+"""Reads classes and splits from the shape of a folder of images."""
 
-import os
-from collections import defaultdict
-from dataclasses import dataclass, field
-from pathlib import Path
+import re
+from collections import Counter, defaultdict
 
-from kdpipe import limits
-from kdpipe.data.listing import SUFFIXES, Entry, Listing, clean_label, split_named
+from kdpipe.data.labels import clean_label, spelling_key
+from kdpipe.data.listing import SPLITS, UNLABELED, Entry, SplitNames, split_named, unknown_split
+from kdpipe.data.tree import Folder, Images
 from kdpipe.errors import InputError, some
-from kdpipe.files import OUTPUT_LEDGER
 
-Folder = tuple[str, ...]
-Images = dict[Folder, list[str]]
-
-_LITTER = {"__macosx", "__pycache__", "@eadir", "$recycle.bin", "system volume information", "icon\r"}
-_LITTER |= {"thumbs.db", "ehthumbs.db", "desktop.ini"}
-_NEVER_IMAGES = {".txt", ".csv", ".tsv", ".json", ".xml", ".md", ".py", ".ipynb", ".gz", ".zip", ".npz", ".parquet"}
-_NEVER_IMAGES |= {".bin", ".pt", ".pth", ".safetensors", ".onnx", ".html", ".pdf", ".yaml", ".yml"}
-
-
-@dataclass
-class Tree:
-    images: Images = field(default_factory=lambda: defaultdict(list))
-    others: list[Path] = field(default_factory=list)
-    empty: list[str] = field(default_factory=list)
-    files: int = 0
+_WRAPPER = re.compile(r"images?|imgs?|photos?|pics|pictures|jpe?gs?|jpegimages|pngs?|files|data|raw|rgb", re.IGNORECASE)
+_NO_CLASS = re.compile(rf"{_WRAPPER.pattern}|unknown|all|all_classes|mixed|none", re.IGNORECASE)
+_BATCH_WORDS = (
+    "batch|part|chunk|shard|folder|dir|set|fold|upload|export|archive|session|shoot|run|roll|day|week|cam|camera|site"
+    "|(?:mon|tues|wednes|thurs|fri|satur|sun)day|old|new|more|extra"
+)
+_BATCH = re.compile(rf"(?:{_BATCH_WORDS}|{_WRAPPER.pattern})(?:[-_ ]?\d+|[-_ ][a-z])?|\d{{4}}([-_.]\d\d){{1,2}}")
 
 
-def walk(root: Path, skip: frozenset[Path] = frozenset()) -> Tree:
-    """Every file under `root`, following links, without litter and without the folders in `skip`."""
-    tree = Tree()
-
-    def visit(folder: Path, parts: Folder, above: frozenset[Path]) -> None:
-        real = folder.resolve()
-        if real in above or any(real in parent.parents for parent in above if folder.is_symlink()):
-            raise InputError(f"{folder} is a link to a folder that contains it: a loop. Remove the link.")
-        if parts and (real in skip or (folder / OUTPUT_LEDGER).exists()):
-            return
-        limits.refuse_over(len(parts), limits.FOLDER_DEPTH, f"nested folders in {root}")
-        with os.scandir(folder) as scan:
-            found = sorted((entry for entry in scan if not _is_litter(entry.name)), key=lambda entry: entry.name)
-        tree.files += len(found)
-        limits.refuse_over(tree.files, limits.IMAGES, f"files in {root}")
-        if not found and parts:
-            tree.empty.append("/".join(parts))
-        for entry in found:
-            if entry.is_dir():
-                visit(Path(entry.path), (*parts, entry.name), above | {real})
-            elif _is_image(entry):
-                tree.images[parts].append(entry.path)
-            elif entry.is_symlink() and not entry.is_file():
-                raise InputError(f"{entry.path} is a link to something that does not exist. Mend or remove it.")
-            else:
-                tree.others.append(Path(entry.path))
-
-    try:
-        visit(root, (), frozenset())
-    except OSError as error:
-        raise InputError(f"Cannot read {error.filename}: {error.strerror}.") from None
-    return tree
+def are_batches(names: set[str]) -> bool:
+    """Whether folders are named for how their images were collected, as batch1 or 2026-03-01 are."""
+    return all(_BATCH.fullmatch(spelling_key(name)) for name in names)
 
 
-def _is_litter(name: str) -> bool:
-    return name.startswith((".", "~$")) or name.lower() in _LITTER or name.endswith(":Zone.Identifier")
+def are_serial(names: set[str]) -> bool:
+    """Whether folders differ only by a number or a last letter. Classes may, but so do patients and machines."""
+    return len({re.sub(r"\d+|(?<=[-_ ])[a-z]\Z", "", spelling_key(name)) for name in names}) == 1
 
 
-def _is_image(entry: os.DirEntry[str]) -> bool:
-    suffix = entry.name[entry.name.rfind(".") :].lower()
-    if suffix in SUFFIXES:
-        return True
-    if suffix in _NEVER_IMAGES or not entry.is_file():
-        return False
-    from kdpipe.device.predict import open_image  # a cached run need not import NumPy
-
-    try:  # downloads often lose their extension
-        open_image(entry.path).close()
-    except (OSError, ValueError):
-        return False
-    return True
-
-
-def class_folders(tree: Tree, level: str | None) -> Listing | None:
-    """Labels from folder names; None if the folders name no classes."""
-    notes = []
-    by_split = _by_split(_unwrapped(tree.images))
-    for split, images in by_split.items():
-        if loose := images.pop((), None):
-            where = f" of the {split} split" if split else ""
-            notes.append(f"Left out {len(loose)} images{where} that lie in no class folder: {some(loose, 3)}.")
-    if not any(by_split.values()):
-        return None
-    names = _class_names(by_split, level)
-    entries = [
-        Entry(path, names[folder], split)
-        for split, images in by_split.items()
-        for folder, paths in images.items()
+def class_folders(images: Images, level: str | None, splits: SplitNames) -> list[Entry]:
+    """Every image, with the split and the class that its folders give it, if any."""
+    by_split = _by_split(_unwrapped(images, splits), splits)
+    training = _without_wrappers(by_split.get("", {}) | by_split.get("train", {}))
+    trained = {spelling_key(part) for folder in training for part in folder}
+    for split, inside in by_split.items():
+        only = next(iter(inside)) if len(inside) == 1 else ()
+        unsorted = all(split_named(part) or _NO_CLASS.fullmatch(part) for part in only)
+        # Loaders that insist on class folders get test/unknown/ or test/test/.
+        if only and unsorted and (split in ("", "train") or spelling_key(only[-1]) not in trained):
+            by_split[split] = {(): inside[only]}
+    labelled = {split: _without_wrappers(by_split[split]) for split in by_split if split in ("", *SPLITS)}
+    names = _class_names(labelled, level)
+    return [
+        Entry(path, names.get(folder, "") if split in labelled else "", split)
+        for split, inside in (by_split | labelled).items()
+        for folder, paths in inside.items()
         for path in paths
     ]
-    if tree.empty:
-        notes.append(f"Empty folders: {some(tree.empty)}.")
-    if tree.others:
-        notes.append(f"Ignored, as not images: {some(dict.fromkeys(path.name for path in tree.others), 3)}.")
-    return Listing("class folders", entries, notes)
 
 
-def _unwrapped(images: Images) -> Images:
+def split_folders(images: Images, splits: SplitNames) -> list[Entry]:
+    """Every image, with the split of the outermost folder that names one: for folders that name no classes."""
+    named = {folder: next(filter(None, (split_named(part, splits) for part in folder)), "") for folder in images}
+    return [Entry(path, split=named[folder]) for folder, paths in images.items() for path in paths]
+
+
+def _unwrapped(images: Images, splits: SplitNames) -> Images:
     """Without the outer folders that hold everything, as unzipping leaves them."""
     while len({folder[0] for folder in images if folder}) == 1 and any(len(folder) > 1 for folder in images):
         inner = {folder[1:]: paths for folder, paths in images.items() if folder}
@@ -114,42 +64,61 @@ def _unwrapped(images: Images) -> Images:
     return dict(images)
 
 
-def _by_split(images: Images) -> dict[str, Images]:
-    folders = [folder for folder in images if folder]
-    # A folder called "train" that holds photos of trains is a class.
-    outer = any(split_named(folder[0]) and len(folder) > 1 for folder in folders)
-    outer = outer or all(split_named(folder[0]) for folder in folders)
-    inner = all(len(folder) > 1 and split_named(folder[-1]) for folder in folders)
-    if not (outer or inner) or not folders:
-        return {"": images}
+def _by_split(images: Images, splits: SplitNames) -> dict[str, Images]:
     by_split: dict[str, Images] = defaultdict(dict)
+
+    def add(split: str, folder: Folder, paths: list[str]) -> None:
+        by_split[split].setdefault(folder, []).extend(paths)
+
+    rest = {}
     for folder, paths in images.items():
-        name, rest = (folder[0], folder[1:]) if outer and folder else ("".join(folder[-1:]), folder[:-1])
-        if rest and not split_named(name):
-            raise InputError(
-                f'The folder "{name}" lies beside split folders and is not one itself. Rename it train, val or '
-                "test, move it away, or name it as data.unlabeled."
-            )
-        by_split[split_named(name)].setdefault(rest, []).extend(paths)
-    return {split: _without_own_wrapper(split, inside) for split, inside in by_split.items()}
+        aside = next((name for part in folder if (name := split_named(part, splits)) not in ("", *SPLITS)), "")
+        add(aside, (), paths) if aside else rest.update({folder: paths})
+    if any(split == UNLABELED for split in by_split) and len(rest) > 1:  # as in labeled/cat beside unlabeled
+        rest = _unwrapped(rest, splits)
+    folders = [folder for folder in rest if folder]
+    # A folder called "train" that holds photos of trains is a class.
+    outer = any(split_named(folder[0], splits) and len(folder) > 1 for folder in folders)
+    outer = outer or all(split_named(folder[0], splits) for folder in folders)
+    inner = all(len(folder) > 1 and split_named(folder[-1], splits) for folder in folders)
+    if not (outer or inner):
+        outer = {"train", "test"} <= {split_named(folder[0], splits) for folder in folders} and len(folders) <= 4
+    for folder, paths in rest.items():
+        if not (folder and (outer or inner)):
+            add("", folder, paths)
+            continue
+        name, inside = (folder[0], folder[1:]) if outer else (folder[-1], folder[:-1])
+        split = split_named(name, splits)
+        if inside and not split:
+            raise unknown_split("A folder lies beside split folders", name)
+        # Unzipping train.zip into train/ gives train/train/CLASS.
+        add(split, inside[1:] if len(inside) > 1 and split_named(inside[0], splits) == split else inside, paths)
+    return dict(by_split)
 
 
-def _without_own_wrapper(split: str, images: Images) -> Images:
-    """Unzipping train.zip into train/ gives train/train/CLASS."""
-    if all(len(folder) > 1 and split_named(folder[0]) == split for folder in images):
-        return {folder[1:]: paths for folder, paths in images.items()}
-    return images
+def _without_wrappers(images: Images) -> Images:
+    """Without a class's only inner folder, where its name says nothing, as in crack/Imgs/."""
+    while True:
+        children = Counter(start[:-1] for start in {folder[:n] for folder in images for n in range(1, len(folder) + 1)})
+        only = [folder for folder in images if len(folder) > 1 and children[folder[:-1]] == 1 and not children[folder]]
+        everywhere = len(only) == sum(map(bool, images)) > 1 and len({spelling_key(f[-1]) for f in only}) == 1
+        wrappers = [folder for folder in only if everywhere or _WRAPPER.fullmatch(folder[-1])]
+        if not wrappers:
+            return images
+        images = dict(images)
+        for folder in wrappers:
+            images[folder[:-1]] = images.get(folder[:-1], []) + images.pop(folder)
 
 
 def _class_names(by_split: dict[str, Images], level: str | None) -> dict[Folder, str]:
-    cleaned = {folder: tuple(map(clean_label, folder)) for images in by_split.values() for folder in images}
+    cleaned = {folder: tuple(map(clean_label, folder)) for images in by_split.values() for folder in images if folder}
     if level == "top":
         return {folder: parts[0] for folder, parts in cleaned.items()}
     distinct = set(cleaned.values())
     # One class may be nested differently in each split; only namesakes within a split are ambiguous.
     by_leaf = defaultdict(set)
     for split, images in by_split.items():
-        for folder in images:
+        for folder in filter(None, images):
             by_leaf[split, cleaned[folder][-1]].add("/".join(cleaned[folder]))
     repeated = next((sorted(paths) for paths in by_leaf.values() if len(paths) > 1), None)
     mixed = sorted({"/".join(parts[:n]) for parts in distinct for n in range(1, len(parts)) if parts[:n] in distinct})

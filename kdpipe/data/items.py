@@ -12,6 +12,7 @@ from kdpipe import limits
 from kdpipe.data.listing import Entry
 from kdpipe.device.predict import open_image
 from kdpipe.errors import KdpipeError
+from kdpipe.job import Array
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,6 +25,8 @@ class Item:
     """Gives the image with only its header read."""
     load: Callable[[], Image.Image] | None = None
     """As `open`, and makes sure that the content is the one in the stage's key."""
+    values: Callable[[], Array] | None = None
+    """For an image in an array of more than 8 bits. `open` then gives only its size and mode."""
 
 
 def file_item(entry: Entry, digest: str) -> Item:

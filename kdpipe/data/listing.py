@@ -3,6 +3,8 @@
 import os
 import re
 import unicodedata
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
@@ -10,16 +12,26 @@ from typing import NamedTuple
 from kdpipe.errors import InputError
 
 SPLITS = ("train", "val", "test")
+UNLABELED, IGNORED = "unlabeled", "ignore"
+"""What a name may stand for in the place of a split."""
 SUFFIXES = frozenset(
     {".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff"}
     | {".ppm", ".pgm", ".pbm", ".pnm", ".jp2", ".avif", ".heic", ".heif"}
 )
+USUAL_WHITES = (1, 255, 65535)
+WHOLE_SPLIT = "whole split"
+"""The role of a Parquet file that the spec gives as data.val or data.test."""
+SplitNames = Mapping[str, str]
+"""The spec's `data.splits`."""
+
 _SPLIT_WORDS = {
-    "train": ("train", "training", "trn"),
-    "val": ("val", "valid", "validation", "validate", "dev", "eval"),
-    "test": ("test", "testing", "t10k"),
+    "train": "train training trn trainval",
+    "val": "val valid validation validate dev eval evaluation",
+    "test": "test testing t10k",
+    UNLABELED: "unlabeled unlabelled unannotated unsorted unsupervised nolabel nolabels tolabel pred predict inference",
 }
-_SPLIT_NAME = re.compile(r"(?:seg_)?([a-z0-9]+?)[-_ ]?(?:set|data|images|imgs|split|labels|list)?")
+_SPLIT_OF_WORD = {word: split for split, words in _SPLIT_WORDS.items() for word in words.split()}
+_SPLIT_NAME = re.compile(rf"(?:seg)?({'|'.join(_SPLIT_OF_WORD)})(?:set|data|images|imgs|photos|split|labels|list)?\d*")
 
 
 class Entry(NamedTuple):
@@ -27,40 +39,65 @@ class Entry(NamedTuple):
 
     path: str
     label: str = ""
+    """Empty for an unlabelled image. For a packed file, its role, if it has a special one."""
     split: str = ""
     group: str = ""
+    """Tab-separated, if several columns name groups."""
     format: str = "image"
+
+    @property
+    def is_unlabeled(self) -> bool:
+        return self.format == "image" and not self.label
 
 
 @dataclass
 class Listing:
     kind: str
-    entries: list[Entry]
+    entries: list[Entry] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    left_out: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
+    """The files and rows that are not used, by what they are."""
+
+    def leave_out(self, reason: str, names: Iterable[str]) -> None:
+        if names := list(names):
+            self.left_out[reason] += names
+
+    def take_remarks(self, other: "Listing") -> None:
+        self.notes += other.notes
+        for reason, names in other.left_out.items():
+            self.leave_out(reason, names)
 
 
-def split_named(name: str) -> str:
-    """The split that a folder, file or cell of this name stands for, or ""."""
-    match = _SPLIT_NAME.fullmatch(name.strip().lower())
-    return next((split for split, words in _SPLIT_WORDS.items() if match and match[1] in words), "")
+def split_named(name: str, names: SplitNames | None = None) -> str:
+    """The split that a folder, file or cell of this name stands for: one of SPLITS, UNLABELED, IGNORED or ""."""
+    plain = name.strip().lower()
+    if stated := next((split for key, split in (names or {}).items() if key.lower() == plain), ""):
+        return stated
+    match = _SPLIT_NAME.fullmatch(re.sub(r"[\W_]", "", unicodedata.normalize("NFKC", plain)))
+    return _SPLIT_OF_WORD[match[1]] if match else ""
+
+
+def split_within(path: str, names: SplitNames | None = None) -> str:
+    """The split that the last telling word of a file's path names, as in data/train-00000.parquet."""
+    words = [word for part in re.split(r"[./\\]", path) for word in (part.partition("-")[0], *re.split("[-_ ]", part))]
+    stated = (split_named(word, names) for word in words if word.lower() in map(str.lower, names or ()))
+    return next(stated, "") or next(filter(None, map(split_named, reversed(words))), "")
+
+
+def unknown_split(where: str, name: str) -> InputError:
+    return InputError(
+        f'{where}: it is not clear which split "{name}" is. Say so in data.splits, as in {{"{name}": "test"}}. '
+        'The choices are "train", "val", "test", "unlabeled" and "ignore".'
+    )
+
+
+def is_usual(pixel_range: Sequence[float] | None) -> bool:
+    return not pixel_range or (pixel_range[0] == 0 and pixel_range[1] in USUAL_WHITES)
 
 
 def short_name(path: str, root: str) -> str:
     """A file's name within its source, which stays true when the project moves."""
     return path[len(root) + 1 :] if path.startswith(root + os.sep) else Path(path).name
-
-
-def clean_label(name: str) -> str:
-    """One spelling for a name however the system stored its accents, and fit for one line of text."""
-    text = unicodedata.normalize("NFC", name.encode(errors="backslashreplace").decode())
-    return re.sub(r"[\x00-\x1f\x7f\x85\u2028\u2029]", " ", text).strip()
-
-
-def class_order(names: set[str]) -> list[str]:
-    """Numbers in numeric order; anything else as torchvision's ImageFolder sorts it."""
-    if all(re.fullmatch(r"-?[0-9]{1,18}", name) for name in names):
-        return sorted(names, key=lambda name: (int(name), name))
-    return sorted(names)
 
 
 def standing_for(split: str, held: set[str], source: str) -> set[str]:

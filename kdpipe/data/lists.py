@@ -1,201 +1,127 @@
-"""Label lists: CSV, TSV and plain text, as people and spreadsheets save them."""
+"""Tables that name images: finds the header and the rows, and each row's file, split and group."""
 
-import csv
-import io
-import re
-import unicodedata
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable
-from functools import cache
+from dataclasses import dataclass
+from functools import cache, partial
 from pathlib import Path
 
-from kdpipe import limits
-from kdpipe.data import columns
-from kdpipe.data.folders import walk
-from kdpipe.data.listing import SUFFIXES, Entry, Listing, clean_label, split_named
+from kdpipe.data.columns import Column, Roles, has_usual_name
+from kdpipe.data.finder import Finder
+from kdpipe.data.listing import UNLABELED, split_named, split_within
+from kdpipe.data.tables import Row, Table, names_image, read_tables
 from kdpipe.errors import InputError, bullets
+from kdpipe.specs.data import Data
 from kdpipe.specs.fields import locate
-from kdpipe.specs.load import read_text
 
-LIST_SUFFIXES = (".csv", ".tsv", ".txt", ".lst", ".tab")
-Row = tuple[int, list[str]]
-
-_EXTENSION = f"(?:{'|'.join(map(re.escape, sorted(SUFFIXES)))})"
-_IMAGE_NAME = re.compile(rf".{_EXTENSION}\Z", re.IGNORECASE)
-_PATH_THEN_LABEL = re.compile(rf'"?(.*?{_EXTENSION})"?\s+(.*)', re.IGNORECASE)
+_SAMPLE_ROWS = 50
 
 
-def read_list(path: Path, asked: columns.Asked) -> Listing:
-    find = _finder(path.parent)
-    rows = _rows(read_text(path, limits.LIST_BYTES), path)
-    limits.refuse_over(len(rows), limits.IMAGES, f"rows in {path}")
+@dataclass(frozen=True)
+class ImageList:
+    """`lines`, `files`, `splits` and `groups` have one item for each row."""
 
-    def names_image(cell: str) -> bool:
-        return bool(_IMAGE_NAME.search(cell))
+    table: Table
+    roles: Roles
+    lines: list[int]
+    files: list[str]
+    splits: list[str]
+    groups: list[str]
+    split: str
+    """That of the list as a whole, by its name."""
+    imageless: list[int]
+    """The lines that name no image, such as a total at the end."""
 
-    # Lists of bare ids are matched against the files themselves.
-    is_image = names_image if any(names_image(c) for _, cells in rows[:50] for c in cells) else lambda c: bool(find(c))
-    first = next(
-        (i for i, (_, cells) in enumerate(rows[:50]) if _filled(cells) > 1 and any(map(is_image, cells))), None
-    )
-    if first is None:
-        raise InputError(f"{path} is not a label list: no row holds an image's path and a label.")
-    body = rows[first:]
-    width = Counter(len(cells) for _, cells in body).most_common(1)[0][0]
-    header = max((cells for _, cells in reversed(rows[:first])), key=_header_score, default=[])
-    header = header if _filled(header) > 1 else []
-    width = max(width, len(header))
-    values = [[cells[i] if i < len(cells) else "" for _, cells in body] for i in range(width)]
-    images = [i for i in range(width) if 2 * sum(map(is_image, values[i][:50])) > len(values[i][:50])]
-    roles = columns.assign((header + [""] * width)[:width], values, images, asked, str(path))
 
-    entries, problems = [], []
-    for position, (line, cells) in enumerate(body):
-        cell = defaultdict(str, {role: values[column][position] for role, column in roles.items()})
-        if cells == header or (cells[0].startswith("#") and not any(map(is_image, cells))):
+def read_lists(path: Path, finder: Finder, data: Data, by_chance: bool = False) -> list[ImageList]:
+    """One for each of the file's tables that names images. `by_chance` is for a file that the spec did not name."""
+    find = cache(partial(finder.find, folder=path.parent))
+    lists = []
+    for table in read_tables(path, find):
+        head = table.rows[:_SAMPLE_ROWS]
+        named = [cell for row in head for cell in row.cells if names_image(cell)]
+        # Lists of bare ids are matched against the files themselves.
+        is_image = names_image if named else lambda cell: bool(find(cell))
+        first = next((n for n, row in enumerate(head) if any(map(is_image, row.cells))), None)
+        if first is None or (by_chance and named and not any(find(c) or finder.has_namesake(c) for c in named)):
             continue
-        found = find(cell["path"])
-        split = split_named(cell["split"]) or split_named(path.stem)
-        for own in filter(None, (split_named(path.stem), split) if len(found) > 1 else ()):
-            found = [
-                file for file in found if own in map(split_named, Path(file).relative_to(path.parent).parts)
-            ] or found
-        if any(cells[width:]):
-            problems.append(f"line {line}: {len(cells)} cells, where other rows have {width}; quote a cell's commas")
-        elif not cell["path"] or not cell["label"]:
-            problems.append(f"line {line}: no {'label' if cell['path'] else 'image'}")
-        elif cell["split"] and not split_named(cell["split"]):
-            problems.append(f'line {line}: the split "{cell["split"]}" is not train, val or test')
+        header, rows = _header(table.rows[:first]), table.rows[first:]
+        rows = [
+            row for row in rows if row.cells != header and (row.cells[0][:1] != "#" or any(map(is_image, row.cells)))
+        ]
+        width = max(len(header), Counter(len(row.cells) for row in rows).most_common(1)[0][0])
+        sample = [[cell for cell in _cells(rows[:_SAMPLE_ROWS], number) if cell] for number in range(width)]
+        images = [number for number, cells in enumerate(sample) if 2 * sum(map(is_image, cells)) > len(cells)]
+        if by_chance and not (images and (named or _lists_ids(header, images, rows, finder))):
+            continue
+        lists.append(_image_list(table, header + [""] * (width - len(header)), rows, images, find, finder.root, data))
+    return lists
+
+
+def _lists_ids(header: list[str], images: list[int], rows: list[Row], finder: Finder) -> bool:
+    """Any numbered table seems to name the files 1.jpg, 2.jpg and so on."""
+    if all(cell.isdigit() for number in images for cell in _cells(rows[:_SAMPLE_ROWS], number)):
+        names = header[images[0] : images[0] + 1]
+        return has_usual_name(names[0]) if names else 2 * len(rows) > len(finder.images())
+    return True
+
+
+def _header(above: list[Row]) -> list[str]:
+    """The likeliest of the rows above the first image. A lone cell is a title, unless it has a column's usual name."""
+    scored = [(any(map(has_usual_name, row.cells)), sum(map(bool, row.cells)), row.line) for row in above]
+    best = max(zip(scored, above, strict=True), default=None)
+    return best[1].cells if best and (best[0][0] or best[0][1] > 1) else []
+
+
+def _cells(rows: list[Row], number: int) -> list[str]:
+    return [row.cells[number] if number < len(row.cells) else "" for row in rows]
+
+
+def _image_list(
+    table: Table,
+    header: list[str],
+    rows: list[Row],
+    images: list[int],
+    find: Callable[[str], list[str]],
+    root: Path,
+    data: Data,
+) -> ImageList:
+    folder = table.path.parent
+    split = split_named(table.sheet, data.splits) or split_within(table.path.stem, data.splits)
+    split = split or _folder_split(str(table.path), root, data)
+
+    def roles_of(rows: list[Row]) -> Roles:
+        columns = [Column(number + 1, name, _cells(rows, number)) for number, name in enumerate(header)]
+        return Roles(columns, [columns[n] for n in images], data, table.name, is_test=split in ("test", UNLABELED))
+
+    roles = roles_of(rows)
+    with_extensions = names_image(roles.path.cells[0])
+    is_image = [bool(cell and (not with_extensions or names_image(cell) or find(cell))) for cell in roles.path.cells]
+    imageless = [row.line for row, named in zip(rows, is_image, strict=True) if not named]
+    if imageless:
+        roles = roles_of(rows := [row for row, named in zip(rows, is_image, strict=True) if named])
+    splits = [stated or split for stated in roles.splits()]
+    files, problems = [], []
+    for position, (row, cell) in enumerate(zip(rows, roles.path.cells, strict=True)):
+        found = find(cell)
+        for likely in (split, splits[position]) if len(found) > 1 else ():
+            found = [file for file in found if likely and _folder_split(file, root, data) == likely] or found
+        if len(found) > 1:  # 1.jpg lies in every class's folder
+            found = [file for file in found if Path(file).parent.name in row.cells] or found
+        if any(row.cells[len(header) :]):
+            problems.append(
+                f"line {row.line}: {len(row.cells)} cells, where other rows have {len(header)}. Quote a cell's commas; "
+                "several labels an image are not supported"
+            )
         elif len(found) > 1:
-            problems.append(f'line {line}: "{cell["path"]}" could be {found[0]} or {found[1]}')
-        else:
-            file = found[0] if found else str(locate(cell["path"], path.parent))
-            entries.append(Entry(file, _label(cell["label"]), split, clean_label(cell["group"])))
+            problems.append(f'line {row.line}: "{cell}" could be {found[0]} or {found[1]}')
+        files.append(found[0] if found else str(locate(cell, folder)))
     if problems:
-        raise InputError(bullets(f"{path} has {len(problems)} rows that cannot be used:", problems[:50]))
-    return Listing("label list", entries)
+        raise InputError(bullets(f"{table.name} has {len(problems)} rows that cannot be used:", problems[:50]))
+    return ImageList(table, roles, [row.line for row in rows], files, splits, roles.groups(), split, imageless)
 
 
-def divides_further(path: Path, entries: list[Entry], asked: columns.Asked) -> bool:
-    """Whether a list names these images and gives them groups, or splits where `entries` have none."""
-    names, rows = {name for entry in entries for name in _names(entry.path)}, _first_rows(path)
-    first = next((n for n, cells in enumerate(rows) if any(_names(cell)[0] in names for cell in cells)), None)
-    if first is None or _filled(rows[first]) < 2:
-        return False
-    groups = asked.get("group") or any(columns.usual_role(cell) == "group" for cells in rows[:first] for cell in cells)
-    splits = any(map(split_named, (path.stem, *rows[first]))) and not any(entry.split for entry in entries)
-    return bool(groups or splits)
-
-
-def _first_rows(path: Path) -> list[list[str]]:
-    """Of a file that may be no list at all."""
-    try:
-        return [cells for _, cells in _rows(read_text(path, limits.LIST_BYTES), path)[:2000]]
-    except InputError:
-        return []
-
-
-def labels_otherwise(path: Path, entries: list[Entry]) -> bool:
-    """Whether a list names these images and has columns like labels, none of which groups them as `entries` do."""
-    labels = defaultdict(set)
-    for entry in entries:
-        for name in _names(entry.path):
-            labels[name].add(entry.label)
-    rows = _first_rows(path)
-    pairs: dict[int, list[tuple[str, str]]] = defaultdict(list)
-    for cells in rows:
-        own = next((labels[name] for cell in cells if (name := _names(cell)[0]) in labels), set())
-        for column, cell in enumerate(cells if len(own) == 1 else []):
-            pairs[column].append((cell, min(own)))
-    counts = [(len(set(each)), *map(len, map(set, zip(*each, strict=True))), len(each)) for each in pairs.values()]
-    agrees = any(both == values == folders for both, values, folders, _ in counts)
-    return not agrees and any(2 <= values <= named / 2 and named > len(rows) / 2 for _, values, _, named in counts)
-
-
-def _names(path: str) -> tuple[str, str]:
-    """A file's name with and without its extension, as any system might spell it."""
-    name = _parts(path)[-1]
-    return name, name.rpartition(".")[0] or name
-
-
-def _parts(path: str) -> list[str]:
-    return unicodedata.normalize("NFC", path).lower().replace("\\", "/").split("/")
-
-
-def _filled(cells: list[str]) -> int:
-    return sum(map(bool, cells))
-
-
-def _label(cell: str) -> str:
-    """Spreadsheets and data frames write the class 3 as 3.0."""
-    return re.sub(r"\A(-?\d+)[.,]00?\Z", r"\1", clean_label(cell))
-
-
-def _header_score(cells: list[str]) -> tuple[bool, int]:
-    return any(map(columns.usual_role, cells)), _filled(cells)
-
-
-def _rows(text: str, path: Path) -> list[Row]:
-    """Non-empty rows with their line numbers, split by whichever separator isolates the most image names."""
-
-    def split(content: str, separator: str) -> list[Row]:
-        lines = io.StringIO(content, newline=None)
-        if separator == " ":
-            numbered = [(n, _words(line.strip())) for n, line in enumerate(lines, 1)]
-        else:
-            reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
-            numbered = [(reader.line_num, [cell.strip() for cell in cells]) for cells in reader]
-        return [row for row in numbered if any(row[1])]
-
-    def score(separator: str) -> tuple[int, int]:
-        rows = [cells for _, cells in split(text[:100_000], separator) if _filled(cells) > 1]
-        named = sum(any(map(_IMAGE_NAME.search, cells)) for cells in rows)
-        return named, 0 if named or separator == " " else len(rows)
-
-    try:
-        return split(text, max("\t;,| ", key=score))
-    except csv.Error as error:
-        raise InputError(f"{path} cannot be read as a table: {error}. Look for an unclosed quote.") from None
-
-
-def _words(line: str) -> list[str]:
-    """Cells parted by spaces. The path may hold spaces, and so may a label that ends the line."""
-    match = _PATH_THEN_LABEL.fullmatch(line)
-    if not match:
-        return line.split()
-    *label, last = words = match[2].split()
-    if all(word.isdigit() for word in words):
-        return [match[1], *words]
-    return [match[1], " ".join(label), last] if label and split_named(last) else [match[1], match[2].strip('"')]
-
-
-def _finder(folder: Path) -> Callable[[str], list[str]]:
-    """Finds the files that a cell may mean: its path from the list, or else files whose paths end as it does."""
-
-    @cache
-    def by_name() -> dict[str, list[str]]:
-        index = defaultdict(list)
-        for paths in walk(folder).images.values():
-            for path in paths:
-                for name in set(_names(path)):
-                    index[name].append(path)
-        return dict(index)
-
-    def find(cell: str) -> list[str]:
-        if not cell or len(cell) > 1024 or "\0" in cell or max(map(len, _parts(cell))) > 255:
-            return []
-        direct = locate(cell, folder)
-        if direct.is_file():
-            return [str(direct)]
-        *parents, name = (part for part in _parts(cell) if part != ".") if cell.strip("./") else [cell]
-        absolute = Path(cell).is_absolute() or cell[1:2] == ":"
-
-        def matches(path: str) -> bool:
-            own = _parts(str(Path(path).relative_to(folder)))[:-1]
-            # A full path from another machine ends with ours; a relative one is the end of ours.
-            short, long = (own, parents) if absolute else (parents, own)
-            return long[len(long) - len(short) :] == short
-
-        return [path for path in by_name().get(name, []) if matches(path)]
-
-    return find
+def _folder_split(file: str, root: Path, data: Data) -> str:
+    """That of the innermost folder, between `root` and the file, that names one."""
+    folders = Path(file[len(str(root)) + 1 :]).parts[:-1]
+    return next(filter(None, (split_named(name, data.splits) for name in reversed(folders))), "")

@@ -1,11 +1,28 @@
 """Says in words what a data stage found."""
 
+from kdpipe.data.listing import is_usual
 from kdpipe.errors import some
 from kdpipe.files import Json
 
 
+def left_out(reason: str, names: list[str]) -> str:
+    return f"Left out {reason} ({len(names)}): {some(names, 3)}."
+
+
+def unlabeled(names: list[str]) -> str:
+    return f"{len(names)} images have no label, so only a teacher can teach with them: {some(names, 3)}."
+
+
 def problems(facts: Json) -> list[str]:
-    notes = []
+    notes = list(facts["remarks"])
+    if turned := facts["turned"]:
+        notes.append(
+            f"{turned} images are mirrored or turned copies of each other. No two of them lie in different splits."
+        )
+    if not is_usual(pixel_range := facts["pixel_range"]):
+        notes.append(
+            "The images have more than 8 bits. In all of them, {:g} is black and {:g} is white.".format(*pixel_range)
+        )
     if unreadable := facts["unreadable"]:
         notes.append(f"Skipped {len(unreadable)} unreadable images: {some(unreadable, 3)}.")
     if leaks := facts["leaks"]:

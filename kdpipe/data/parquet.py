@@ -11,47 +11,62 @@ import pyarrow.parquet
 from PIL import Image
 
 from kdpipe import limits
-from kdpipe.data import columns
+from kdpipe.data.columns import Column, Roles
 from kdpipe.data.items import Item
-from kdpipe.data.listing import Entry, clean_label, split_named
+from kdpipe.data.listing import UNLABELED, Entry
+from kdpipe.data.tables import as_text
 from kdpipe.device.predict import open_image
-from kdpipe.errors import InputError
+from kdpipe.errors import some
+from kdpipe.specs.data import Data
 
 _reading = threading.Lock()
 
 
-def read_parquet(entry: Entry, asked: columns.Asked) -> list[Item]:
+def read_parquet(entry: Entry, data: Data, notes: list[str]) -> list[Item]:
+    """A row's split is its column's, or else the file's."""
     file = pyarrow.parquet.ParquetFile(entry.path)
-    limits.refuse_over(file.metadata.num_rows, limits.IMAGES, f"rows in {entry.path}")
-    schema = file.schema_arrow
-    images = [i for i, field in enumerate(schema) if "binary" in str(field.type)]
-    plain = file.read([name for i, name in enumerate(schema.names) if i not in images])
+    count, schema = file.metadata.num_rows, file.schema_arrow
+    limits.refuse_over(count, limits.IMAGES, f"rows in {entry.path}")
+    if not count:
+        return []
+    packed = [field.name for field in schema if "binary" in str(field.type)]
+    plain = file.read([name for name in schema.names if name not in packed])
     features = json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {}).get("features", {})
-    values = [
-        ["<image>"] if i in images else _as_text(plain[name].to_pylist(), features.get(name, {}).get("names"))
-        for i, name in enumerate(schema.names)
+    columns = [
+        Column(number, name, ["<image>"] * count if name in packed else _cells(plain[name], features.get(name)))
+        for number, name in enumerate(schema.names, 1)
     ]
-    if entry.split == "test" and any(
-        columns.usual_role(n) == "label" and not any(v) for n, v in zip(schema.names, values, strict=True)
-    ):
-        return []  # a test set whose labels are withheld
-    roles = columns.assign(schema.names, values, images, asked, entry.path)
-    source = (entry.path, schema.names[roles["path"]], object())
+    images = [column for column in columns if column.name in packed]
+    roles = Roles(columns, images, data, entry.path, is_test=entry.split in ("test", UNLABELED))
+    labels = roles.stated_labels()
+    # A label column that is all -1 or null must not give way to some other column.
+    if labels is None and any(not column.values for column in columns) and entry.split in ("test", UNLABELED):
+        labels = [""] * count
+    labels = roles.only_labels() if labels is None else labels
+    if roles.ignored:
+        notes.append(f"These columns of the Parquet files are ignored: {some(map(str, roles.ignored), 20)}.")
+    source = (entry.path, roles.path.name, object())
     places = [(g, row) for g in range(file.num_row_groups) for row in range(file.metadata.row_group(g).num_rows)]
-    items = []
-    for index, place in enumerate(places):
-        label, split, group = (values[roles[r]][index] if r in roles else "" for r in ("label", "split", "group"))
-        if not label or (split and not split_named(split)):
-            raise InputError(f"{entry.path}, row {index + 1}: no label, or a split other than train, val and test.")
-        opener = partial(_image, source, *place)
-        items.append(Item(f"{entry.path}[{index}]", label, split_named(split) or entry.split, group, opener))
-    return items
+    rows = enumerate(zip(labels, roles.splits(), roles.groups(), places, strict=True))
+    return [
+        Item(f"{entry.path}[{index}]", label, split or entry.split, group, partial(_image, source, *place))
+        for index, (label, split, group, place) in rows
+    ]
 
 
-def _as_text(cells: list[Any], names: list[str] | None) -> list[str]:
-    if names:
-        cells = [names[cell] if cell is not None and cell >= 0 else None for cell in cells]
-    return ["" if cell is None else clean_label(str(cell)) for cell in cells]
+def _cells(column: Any, feature: object) -> list[str]:
+    """Hugging Face stores a class as its number, and a hidden one as -1."""
+    feature = feature.get("feature", feature) if isinstance(feature, dict) else None
+    names = feature.get("names") if isinstance(feature, dict) else None
+
+    def named(cell: Any) -> object:
+        if isinstance(cell, list):
+            return list(map(named, cell))
+        if cell is None or cell == -1 or cell != cell:  # NaN
+            return None
+        return names[int(cell)] if names else cell
+
+    return [as_text(named(cell)) for cell in column.to_pylist()]
 
 
 @lru_cache(maxsize=2)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from PIL import Image
 
+from kdpipe.data.turns import turned_copies
 from kdpipe.job import Array
 
 IDENTICAL, COPY, BURST = 0, 1, 2
@@ -25,6 +26,8 @@ class Links:
     first: Array
     second: Array
     level: Array
+    turned: Array
+    """Whether one must be mirrored or turned to match the other."""
 
 
 def thumbnail(pixels: Array) -> Array:
@@ -42,11 +45,12 @@ def find_links(hashes: Array, thumbnails: Array, loosest: int) -> Links:
     ]
     level = np.concatenate(levels)
     alike = level <= loosest
-    return Links(
-        np.concatenate([repeats, first[alike]]),
-        np.concatenate([distinct[inverse][repeats], second[alike]]),
-        np.concatenate([np.full(len(repeats), IDENTICAL), level[alike]]),
-    )
+    identical = (repeats, distinct[inverse][repeats], np.full(len(repeats), IDENTICAL))
+    pairs = distinct[turned_copies(thumbnails, distinct, any_angle=loosest == BURST)]
+    turned = (*pairs, np.full(pairs.shape[1], COPY))
+    parts = zip(identical, (first[alike], second[alike], level[alike]), turned, strict=True)
+    first, second, level = map(np.concatenate, parts)
+    return Links(first, second, level, turned=np.arange(len(level)) >= len(level) - pairs.shape[1])
 
 
 def _chunks(rows: Array) -> list[Array]:

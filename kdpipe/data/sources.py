@@ -1,99 +1,116 @@
-"""Recognises what kind of source a path is, and lists it."""
+"""Recognises what kind of source a path is, and lists it. Each of its files is used, or left out for a reason."""
 
+import os
 import re
+from functools import cache
 from pathlib import Path
 
-from kdpipe.data.columns import Asked
-from kdpipe.data.folders import class_folders, walk
-from kdpipe.data.listing import Entry, Listing, split_named
-from kdpipe.data.lists import LIST_SUFFIXES, divides_further, labels_otherwise, read_list
-from kdpipe.errors import InputError, some
+from kdpipe.data import packs
+from kdpipe.data.finder import Finder
+from kdpipe.data.labelling import FOLDERS, LIST, Labelling, Layout
+from kdpipe.data.listing import SUFFIXES, Entry, Listing
+from kdpipe.data.lists import ImageList, read_lists
+from kdpipe.data.masks import take_masks
+from kdpipe.data.rivals import refuse_unread_labels
+from kdpipe.data.tables import TABLE_SUFFIXES, UnreadableTableError
+from kdpipe.data.tree import Tree, stem, walk
+from kdpipe.errors import InputError
+from kdpipe.specs.data import Data
 
-_KINDS = "class folders, a label list (CSV, TSV or text), Parquet files, IDX files, CIFAR batches or an .npz file"
-_PACKED = {
-    "npz": r".*\.npz",
-    "parquet": r".*\.parquet",
-    "idx": r".*(images|labels)[-.]idx[13]-ubyte(\.gz)?",
-    "cifar": r"(data_batch_\d+|test_batch|train|test)\.bin|batches\.meta\.txt|fine_label_names\.txt",
-}
+_KINDS = (
+    "class folders, labels in file names, a label list (CSV, text, Excel or JSON Lines), Parquet files, IDX files, "
+    "CIFAR batches or an .npz file"
+)
+_NO_LIST = re.compile(r"readme|licen[cs]e|.*submission|predictions\Z|(sha|md)\d*sums?|checksums?", re.IGNORECASE)
+_FOLDER_OF_LISTS = re.compile(r"annotations?|labels?|lists?|meta(data)?|splits?|csvs?", re.IGNORECASE)
+_NOT_IMAGES, _MASKS = "files that are not images", "masks"
 
 
-def list_source(path: Path, columns: Asked, level: str | None, skip: frozenset[Path] = frozenset()) -> Listing:
-    if path.is_file():
-        if path.suffix.lower() in LIST_SUFFIXES:
-            return read_list(path, columns)
-        if _format(path) in ("npz", "parquet"):
-            return _packed([path], path.parent)
-        if _format(path):  # with the file that holds its labels or their names
-            fellows = [file for file in path.parent.iterdir() if _format(file) == _format(path)]
-            return _packed(
-                [file for file in fellows if _set_name(file) == _set_name(path) or file.suffix == ".txt"], path.parent
-            )
-        advice = "Unpack it first." if path.suffix in (".zip", ".gz", ".tar") else f"kdpipe reads {_KINDS}."
-        raise InputError(f"{path} is not a kind of data that kdpipe knows. {advice}")
-    tree = walk(path, skip)
-    if not tree.images and any(map(_format, tree.others)):
-        return _packed([file for file in tree.others if _format(file)], path)
-    lists = [file for file in tree.others if file.suffix.lower() in LIST_SUFFIXES]
-    lists = [file for file in lists if not file.stem.lower().startswith(("readme", "licen", "classes"))]
-    listing = class_folders(tree, level)
-    if listing and len({entry.label for entry in listing.entries}) > 1:
-        beside = [file for file in lists if level is None and file.parent == path]
-        for file in beside:
-            if labels_otherwise(file, listing.entries):
-                raise InputError(
-                    f"{path} has class folders, and {file.name} groups the same images otherwise. To use the list, "
-                    'name it as data.path; to use the folders, set data.class_folders to "leaf".'
-                )
-        lists = [file for file in beside if divides_further(file, listing.entries, columns)]
-        if not lists:
-            return listing
-    by_split = [file for file in lists if split_named(file.stem)]
-    if by_split or len(lists) == 1 or (lists and all(split_named(file.parent.name) for file in lists)):
-        entries = [
-            entry._replace(split=entry.split or (split_named(file.parent.name) if file.parent != path else ""))
-            for file in by_split or lists
-            for entry in read_list(file, columns).entries
-        ]
-        return Listing("label list", entries)
-    if lists:
-        raise InputError(f"{path} holds several lists ({some(file.name for file in lists)}). Name the one to use.")
-    if listing:
-        return listing
-    found = "images, but no class folders or label list" if tree.images else "no images"
-    raise InputError(f"{path} holds {found}. kdpipe reads {_KINDS}.")
+def list_source(path: Path, data: Data, skip: frozenset[Path] = frozenset()) -> Listing:
+    """Its images may all be unlabelled."""
+    if not path.is_file():
+        return _list_folder(path, data, skip)
+    if packs.packed_format(path) and not _is_list_in_parquet(path):
+        return packs.list_packs(packs.with_fellows(path), path.parent, data.splits)
+    if path.suffix.lower() in (*TABLE_SUFFIXES, ".parquet"):
+        return _list_table(path, data)
+    advice = "Unpack it first." if path.suffix in (".zip", ".gz", ".tar") else f"kdpipe reads {_KINDS}."
+    raise InputError(f"{path} is not a kind of data that kdpipe knows. {advice}")
+
+
+def require_labels(listing: Listing, path: str) -> None:
+    if all(entry.is_unlabeled for entry in listing.entries):
+        found = "images, but no labels" if listing.entries else "no images"
+        raise InputError(" ".join([f"{path} holds {found}.", *listing.notes, f"kdpipe reads {_KINDS}."]))
 
 
 def list_unlabeled(path: Path, skip: frozenset[Path]) -> Listing:
-    images = walk(path, skip).images if path.is_dir() else {}
-    if not images:
+    tree = walk(path, skip) if path.is_dir() else Tree()
+    if not tree.images:
         raise InputError(f"data.unlabeled: {path} is not a folder with images in it.")
-    return Listing("images", [Entry(file, split="train") for files in images.values() for file in files])
+    listing = Listing("images")
+    listing.leave_out(_MASKS, take_masks(tree))
+    listing.leave_out(_NOT_IMAGES, map(str, tree.others))
+    listing.entries = [Entry(file) for file in tree.paths]
+    return listing
 
 
-def _format(path: Path) -> str:
-    return next((name for name, pattern in _PACKED.items() if re.fullmatch(pattern, path.name.lower())), "")
+def _is_list_in_parquet(path: Path) -> bool:
+    return path.name.lower() == "metadata.parquet"
 
 
-def _set_name(path: Path) -> str:
-    """What a file shares with its labels file and its unpacked copy."""
-    return re.sub(r"(images|labels)[-.]idx.*", "", str(path))
+def _list_folder(root: Path, data: Data, skip: frozenset[Path]) -> Listing:
+    tree = walk(root, skip)
+    packed = [file for file in tree.others if packs.packed_format(file) and not _is_list_in_parquet(file)]
+    masks = take_masks(tree)
+    layout = Layout.of(tree.images, data)
+    stems = set(map(stem, tree.paths)) if tree.others else set()
+    sidecars = [file for file in tree.others if file.stem in stems or stem(file.stem) in stems]
+    others = sorted(set(tree.others) - set(sidecars if len(sidecars) > 2 else ()))
+    lists = [] if data.class_folders and not data.labels_from else _lists_among(others, root, tree, data)
+    # A few pictures beside packed files illustrate them.
+    if packed and not lists and len({entry.label for entry in layout.entries.values()} - {""}) < 2:
+        packs.refuse_missing_shards(packed)
+        listing, used = packs.list_packs(packed, root, data.splits), set(packed)
+        listing.leave_out("images beside the packed files", tree.paths)
+    else:
+        listing, used = Labelling(layout, data).read(lists), {each.table.path for each in lists}
+        if listing.kind == FOLDERS and listing.entries and not (data.labels_from or data.class_folders):
+            refuse_unread_labels(listing.entries, [file for file in others if file not in used], sidecars)
+        if listing.kind != LIST and data.labels_from == "list":
+            raise InputError(f"data.labels_from: no list in {root} labels its images.")
+    listing.leave_out(_MASKS, masks)
+    listing.leave_out(_NOT_IMAGES, (str(file) for file in tree.others if file not in used))
+    listing.leave_out("empty folders", (str(root / folder) for folder in tree.empty))
+    return listing
 
 
-def _packed(files: list[Path], root: Path) -> Listing:
-    formats = {_format(file) for file in files}
-    kind = min(formats)
-    entries = []
-    for file in sorted(files):
-        words = re.split(r"[-_./\\]", str(file.relative_to(root)).lower())
-        split = next(filter(None, map(split_named, reversed(words))), "")
-        # The role is part of the key, so that two files cannot swap places unnoticed.
-        role = "labels" if kind == "idx" and "labels" in words else "names" if file.suffix == ".txt" else ""
-        entries.append(Entry(str(file), role, "" if kind == "npz" else split, format=kind))
-    # Shards of one split lie in one folder; IDX and .npz files are never sharded.
-    sharded = kind in ("parquet", "cifar")
-    sets = {(e.split, str(Path(e.path).parent) if sharded else _set_name(Path(e.path))) for e in entries if not e.label}
-    if len(formats) > 1 or len(sets) > len({split for split, _ in sets}):
-        shown = some(str(file.relative_to(root)) for file in sorted(files))
-        raise InputError(f"{root} holds several data sets ({shown}). Name the folder or file of the one to use.")
-    return Listing(f"{kind} files", entries)
+def _lists_among(files: list[Path], root: Path, tree: Tree, data: Data) -> list[ImageList]:
+    finder, lists = Finder(root, cache(lambda: tree.paths)), []
+    for file in files if tree.images else ():
+        if (file.suffix.lower() in TABLE_SUFFIXES or _is_list_in_parquet(file)) and not _NO_LIST.match(file.stem):
+            try:
+                lists += read_lists(file, finder, data, by_chance=True)
+            except UnreadableTableError:
+                if re.search("label|annotation|metadata|train", file.stem, re.IGNORECASE) and not data.labels_from:
+                    raise
+    return lists
+
+
+def _list_table(path: Path, data: Data) -> Listing:
+    root = path.parent.parent if _FOLDER_OF_LISTS.fullmatch(path.parent.name) else path.parent
+
+    @cache
+    def images() -> list[str]:
+        take_masks(tree := walk(root))
+        return tree.paths
+
+    if not (lists := read_lists(path, Finder(root, images), data)):
+        raise InputError(f"{path} is not a label list: no row names an image.")
+    listing = Labelling(Layout(LIST, {}), data.model_copy(update={"labels_from": "list"})).read(lists)
+    listed = {os.path.normpath(file) for each in lists for file in each.files}
+    for folder in filter(Path.is_dir, map(Path, sorted({file.rpartition(os.sep)[0] for file in listed}))):
+        beside = (entry.path for entry in os.scandir(folder) if entry.name[0] != "." and entry.path not in listed)
+        unlisted = (file for file in beside if file[file.rfind(".") :].lower() in SUFFIXES)
+        listing.leave_out("images that no list names", sorted(unlisted))
+    return listing

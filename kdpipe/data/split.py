@@ -1,5 +1,6 @@
 """Cuts missing splits by content, and keeps copies of held-out images out of training."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,7 +11,7 @@ from kdpipe.data.similar import COPY, IDENTICAL, Links
 from kdpipe.job import Array
 
 TRAIN, VAL, TEST, DROPPED = 0, 1, 2, 3
-_CROWD = 8
+_CROWD, _MOST_COPIES = 8, 3
 
 
 @dataclass(frozen=True)
@@ -33,18 +34,19 @@ def _components(count: int, first: Array, second: Array) -> Array:
 def tolerances(images: Catalogue, loosest: int) -> Array:
     """For each image, the loosest likeness that still means "the same picture".
 
-    A fixed camera makes a whole class look alike. Where most of a class would fall into one cluster, likeness
-    says nothing about that class, and only closer likeness counts.
+    A fixed camera makes a whole class look alike. Where most of a class would fall into one cluster, or into a few
+    that hold other classes too, likeness says nothing about that class, and only closer likeness counts.
     """
     labels, links = images.labels, images.links
     classes = labels.max() + 2
     tolerance = np.full(classes, loosest)
-    sizes = np.bincount(labels + 1, minlength=classes)
+    sizes, in_scene = np.bincount(labels + 1, minlength=classes), _in_scene(images)
     for _ in range(loosest):
-        own = tolerance[labels + 1]
-        used = links.level <= np.minimum(own[links.first], own[links.second])
-        clusters = _components(len(labels), links.first[used], links.second[used])
-        pairs, counts = np.unique(clusters.astype(np.int64) * classes + labels + 1, return_counts=True)
+        allowed = tolerance[labels + 1]
+        clusters = _upright_clusters(images, links.level <= np.minimum(allowed[links.first], allowed[links.second]))
+        pairs, inverse, counts = np.unique(
+            clusters.astype(np.int64) * classes + labels + 1, return_inverse=True, return_counts=True
+        )
         largest = np.zeros(classes, int)
         np.maximum.at(largest, pairs % classes, counts)
         # One long burst among many other pictures is still a burst.
@@ -52,10 +54,32 @@ def tolerances(images: Catalogue, loosest: int) -> Array:
         crowded = (largest > sizes * np.where(varied, 0.75, 0.5)) & (
             (largest >= _CROWD) | ((largest == sizes) & (sizes > 1))
         )
+        crowded |= ~varied & (2 * np.bincount(labels + 1, in_scene & (counts[inverse] > 1), classes) > sizes)
         crowded[0] = False  # unlabelled images are no class
         tolerance[crowded] -= 1
     result: Array = tolerance[labels + 1]
     return result
+
+
+def _upright_clusters(images: Catalogue, used: Array) -> Array:
+    used = used & ~images.links.turned
+    return _components(len(images.labels), images.links.first[used], images.links.second[used])
+
+
+def _distinct_in_cluster(images: Catalogue, clusters: Array) -> Array:
+    """For each image, how many pictures its cluster has."""
+    _, distinct = np.unique(images.hashes, return_index=True)
+    counts: Array = np.bincount(clusters[distinct], minlength=len(clusters))[clusters]
+    return counts
+
+
+def _in_scene(images: Catalogue) -> Array:
+    """Whether an image is one of several look-alikes with different labels, as a fixed camera's frames are."""
+    clusters, labels = _upright_clusters(images, images.links.level >= IDENTICAL), images.labels
+    pairs, counts = np.unique(np.stack([clusters, labels])[:, labels >= 0], axis=1, return_counts=True)
+    kinds = np.bincount(pairs[0][counts > 1], minlength=len(labels))  # a single odd label may be a mistake
+    in_scene: Array = (kinds[clusters] > 1) & (_distinct_in_cluster(images, clusters) > _MOST_COPIES)
+    return in_scene
 
 
 def drop_leaks(images: Catalogue, tolerance: Array, splits: Array) -> Array:
@@ -64,12 +88,25 @@ def drop_leaks(images: Catalogue, tolerance: Array, splits: Array) -> Array:
     one, other = labels[links.first], labels[links.second]
     allowed = np.minimum(COPY, np.minimum(tolerance[links.first], tolerance[links.second]))
     copies = (links.level <= allowed) & ((one == other) | (one < 0) | (other < 0))
+    # Nobody saves one photo in many slightly different ways: those are frames of a scene that stands still.
+    are_frames = _in_scene(images) | (_distinct_in_cluster(images, _upright_clusters(images, copies)) >= _CROWD)
+    copies &= links.turned | ~are_frames[links.first]
     copies |= links.level == IDENTICAL
     # Links join the first of several identical images, so compare what each set of identical images holds.
     clusters = _components(len(labels), links.first[copies], links.second[copies])
     latest = np.zeros(len(labels), int)
     np.maximum.at(latest, clusters, splits)
     return np.where(splits < latest[clusters], DROPPED, splits)
+
+
+def group_numbers(groups: Sequence[str]) -> Array:
+    """-1 for none. Images that share any of their tab-separated names are one group."""
+    rows = [(row, name) for row, names in enumerate(groups) for name in names.split("\t") if name]
+    if not rows:
+        return np.full(len(groups), -1)
+    members, (names, numbers) = np.array([row for row, _ in rows]), np.unique([n for _, n in rows], return_inverse=True)
+    clusters = _components(len(groups) + len(names), members, len(groups) + numbers)[: len(groups)]
+    return np.where(np.array(groups) == "", -1, clusters)
 
 
 def cut(images: Catalogue, tolerance: Array, splits: Array, shares: dict[int, float]) -> Array:

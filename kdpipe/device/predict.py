@@ -7,20 +7,22 @@
 From Python:
 
     from predict import Classifier
-    label, probability = Classifier().classify(frame)   # a path, a Pillow image or an RGB uint8 array
+    label, probability = Classifier().classify(frame)   # a path, a Pillow image or an RGB array
 """
 
 from __future__ import annotations
 
 import argparse
 import hashlib
+import io
 import json
 import os
 import platform
+import re
 import sys
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import IO, Any
 
@@ -34,7 +36,18 @@ MAX_PIXELS = 250_000_000
 # Pillow warns above its limit and refuses at twice that. Its default would refuse 200-megapixel phones.
 Image.MAX_IMAGE_PIXELS = MAX_PIXELS // 2
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
+warnings.filterwarnings("ignore", module="PIL.TiffImagePlugin")  # it remarks on every malformed EXIF tag
 FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "JPEG2000", "AVIF", "HEIF")
+_DEEP_COLOUR = re.compile(r"RGB[AX]?;16[BLN]")
+_TURNS = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 
 try:
     import pillow_heif
@@ -64,16 +77,57 @@ def _is_heic(source: str | Path | IO[bytes]) -> bool:
         return file.read(8) in (b"ftypheic", b"ftypheix", b"ftypmif1", b"ftypmsf1")
 
 
-def as_shown(image: Image.Image) -> Image.Image:
+def upright(image: Image.Image) -> Image.Image:
+    image.load()  # which turns a TIFF by itself
+    turn = _TURNS.get(orientation(image))
+    return image if turn is None else image.transpose(turn)
+
+
+def orientation(image: Image.Image) -> int:
+    """EXIF's, from 1 to 8. A viewer shows a picture whose tags are malformed, and so does this."""
+    try:
+        return int(image.getexif().get(0x0112, 1))
+    except Exception:  # Pillow's parser raises many kinds
+        return 1
+
+
+def is_deep(image: Image.Image) -> bool:
+    """Whether it has more than 8 bits a channel. For a colour file, that shows only until it is loaded."""
+    return image.mode[0] in "IF" or any(_DEEP_COLOUR.match(_raw_mode(tile)) for tile in getattr(image, "tile", ()))
+
+
+def _raw_mode(tile: Any) -> str:
+    return str(tile.args[0] if isinstance(tile.args, tuple) and tile.args else tile.args)
+
+
+def deep_values(image: Any) -> Any:
+    """The values of a picture that `is_deep`, upright."""
+    if image.mode[0] in "IF":
+        return np.asarray(upright(image))
+    # Pillow keeps only the high byte of a 16-bit colour. Read in the other byte order, the file gives the low one.
+    image.fp.seek(0)
+    other: Any = Image.open(io.BytesIO(image.fp.read()))
+    for number, tile in enumerate(other.tile):
+        mode = _raw_mode(tile)[:-1] + ("L" if _raw_mode(tile).endswith("B") else "B")
+        other.tile[number] = tile._replace(args=(mode, *tile.args[1:]) if isinstance(tile.args, tuple) else mode)
+    high, low = (np.asarray(upright(each), np.uint16)[..., :3] for each in (image, other))
+    return high << 8 | low
+
+
+def scaled(values: Any, pixel_range: Sequence[float] | None) -> Image.Image:
+    """Deep values as an 8-bit picture. `pixel_range` gives black and white; without it, their type does."""
+    floats = np.nan_to_num(np.asarray(values, np.float32), nan=pixel_range[0] if pixel_range else 0)
+    black, white = pixel_range or (0, 65535 if values.dtype.kind != "f" else 1 if floats.max() <= 1 else 255)
+    return Image.fromarray(((floats.clip(black, white) - black) / ((white - black) / 255)).round().astype(np.uint8))
+
+
+def as_shown(image: Image.Image, pixel_range: Sequence[float] | None = None) -> Image.Image:
     """The picture as a viewer shows it: upright, 8-bit RGB, with transparency laid on white."""
-    image = ImageOps.exif_transpose(image)
-    if image.mode[0] in "IF":  # Pillow's own conversion clips deep images to white
-        values: Any = np.asarray(image, dtype=np.float32)
-        if image.mode != "F":
-            values = values / 257
-        elif values.max() <= 1:
-            values = values * 255
-        image = Image.fromarray(values.round().clip(0, 255).astype(np.uint8))
+    whole_range = not pixel_range or tuple(pixel_range) == (0, 65535)  # which is how Pillow reads deep colour
+    if image.mode[0] in "IF" or (not whole_range and is_deep(image)):
+        image = scaled(deep_values(image), pixel_range)
+    else:
+        image = upright(image)
     if image.mode in ("RGBA", "LA", "PA") or "transparency" in image.info:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image if image.mode == "RGB" else image.convert("RGB")
@@ -108,6 +162,7 @@ class Classifier:
         self.session = open_session(model, threads)
         self.metadata: dict[str, str] = self.session.get_modelmeta().custom_metadata_map
         self.labels: list[str] = json.loads(self.metadata["labels"])
+        self.pixel_range: list[float] | None = json.loads(self.metadata.get("pixel_range", "null"))
         (entry,) = self.session.get_inputs()
         self.planar = entry.type != "tensor(uint8)"
         batch, *sides = entry.shape
@@ -116,15 +171,30 @@ class Classifier:
 
     def prepare(self, image: Any) -> Any:
         if isinstance(image, np.ndarray):
-            if image.dtype != np.uint8:
-                raise ValueError(f"a frame must be uint8, not {image.dtype}")
-            image = Image.fromarray(image[..., 0] if image.shape[2:] == (1,) else image)
+            image = self._from_frame(image)
         if isinstance(image, Image.Image):
-            shown = as_shown(image)
-        else:
+            # Cameras pad RGB with a fourth channel of zeros, which is no transparency.
+            if image.mode == "RGBA" and not image.format and not image.getchannel("A").getbbox():
+                image = image.convert("RGB")
+            shown = as_shown(image, self.pixel_range)
+        elif isinstance(image, (str, os.PathLike)) or hasattr(image, "read"):
             with open_image(image) as opened:
-                shown = as_shown(opened)
+                shown = as_shown(opened, self.pixel_range)
+        elif image is None:
+            raise ValueError("the frame is None: the camera or the file gave no picture")
+        else:
+            raise ValueError(f"give a path, a Pillow image or an array, not {type(image).__name__}")
         return prepare(shown, self.height, self.width, self.channels, self.metadata["fit"])
+
+    def _from_frame(self, frame: Any) -> Image.Image:
+        if not frame.size or not (frame.ndim == 2 or frame.shape[2:] in ((1,), (2,), (3,), (4,))):
+            raise ValueError(f"a frame must be [height, width] or [height, width, channels], not {list(frame.shape)}")
+        frame = frame[..., 0] if frame.shape[2:] == (1,) else frame
+        if frame.dtype == np.uint8:
+            return Image.fromarray(frame)
+        if not self.pixel_range:
+            raise ValueError(f"a frame must be uint8, not {frame.dtype}")
+        return scaled(frame[..., :3] if frame.ndim == 3 else frame, self.pixel_range)
 
     def feed(self, frames: Any) -> dict[str, Any]:
         """Prepared frames as the session's input, repeated to fill a fixed batch."""

@@ -32,7 +32,7 @@ STAGE_NAMES = (
     "report",
 )
 # Raise a task's revision when the same settings come to give another result. Every task starts at 1.
-REVISIONS: dict[str, int] = {}
+REVISIONS = {"data:main": 2, "data:extra": 2}
 
 
 def kind_of(name: str) -> str:

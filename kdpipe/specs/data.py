@@ -2,9 +2,23 @@
 
 from typing import Annotated, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field
 
 from kdpipe.specs.fields import Block, Column, ExistingPath, Size, either
+
+ColumnOrNone = Annotated[Column | Literal[False], either("Give a column's name, its number counting from 1, or false.")]
+
+
+def _rising(pair: list[float]) -> list[float]:
+    if pair[0] >= pair[1]:
+        raise ValueError("Give [black, white], the smaller value first.")
+    return pair
+
+
+def _single_label(several: bool) -> bool:
+    if several:
+        raise ValueError("kdpipe cannot yet learn several labels an image.")
+    return several
 
 
 class Augment(Block):
@@ -31,10 +45,10 @@ class Columns(Block):
     """The image."""
     label: Column | None = None
     """Its class."""
-    split: Column | None = None
-    """train, val or test."""
-    group: Column | None = None
-    """Images with the same value, such as one patient's, stay in one split."""
+    split: ColumnOrNone | None = None
+    """train, val or test. false uses no column."""
+    group: ColumnOrNone | None = None
+    """Images with the same value, such as one patient's, stay in one split. false uses no column."""
 
 
 class Data(Block):
@@ -68,5 +82,13 @@ class Data(Block):
     """Which columns of a label list hold what, where that is ambiguous."""
     class_folders: Literal["top", "leaf"] | None = None
     """Which level of nested folders names the class, where that is ambiguous."""
+    labels_from: Literal["folders", "file_names", "list"] | None = None
+    """What gives the labels, where a folder offers several things that could."""
+    splits: dict[str, Literal["train", "val", "test", "unlabeled", "ignore"]] = {}
+    """What folders, files or cells with unusual names stand for, such as {"holdout": "test"}."""
+    multi_label: Annotated[bool, AfterValidator(_single_label)] | None = None
+    """false reads a cell such as "salt, coarse" as the name of one class."""
+    pixel_range: Annotated[list[float], Field(min_length=2, max_length=2), AfterValidator(_rising)] | None = None
+    """For images of more than 8 bits: the values that stand for black and for white."""
     skip_unreadable: bool = False
     """Leave out images that cannot be read, rather than stop."""

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar, get_args
 
+import ftfy
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
@@ -71,11 +72,12 @@ def read_text(path: Path, limit: int) -> str:
     try:
         with path.open("rb") as file:
             limits.refuse_over(path.stat().st_size, limit, f"bytes in {path}")
-            return file.read(limit if not path.is_file() else -1).decode("utf-8-sig")
+            text, _ = ftfy.guess_bytes(file.read(limit if not path.is_file() else -1))
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from None
     except UnicodeDecodeError as error:
-        raise InputError(f"{path} is not UTF-8 text (byte {error.start}). Save it as UTF-8.") from None
+        raise InputError(f"{path} is damaged text (byte {error.start}). Save it as UTF-8.") from None
+    return text.removeprefix("\ufeff")
 
 
 def parse(text: str, where: str) -> Any:

@@ -3,6 +3,7 @@
 import numpy as np
 
 from kdpipe.data import build, decode
+from kdpipe.data.reading import read_source
 from kdpipe.files import Json
 from kdpipe.job import Job
 
@@ -21,10 +22,11 @@ def frames(job: Job) -> Json:
     index = np.load(job.inputs["data"] / "index.npy")
     index = index[index["split"] > 0]
     positions = np.sort(index["position"])
-    items = decode.read_items(job.context["source"])
+    items = read_source(job.context["source"]).items
     height, width, channels = job.settings["shape"]
     chosen = [items[position] for position in positions]
-    decode.decode_all(chosen, (height, width, channels), job.settings["fit"], job.out / "images.npy", job)
+    pixel_range = job.facts("data")["pixel_range"]
+    decode.decode_all(chosen, (height, width, channels), job.settings["fit"], pixel_range, job.out / "images.npy", job)
     index["position"] = np.searchsorted(positions, index["position"])
     np.save(job.out / "index.npy", index)
     return {}

@@ -4,8 +4,8 @@ import numpy as np
 from scipy.special import softmax
 
 from kdpipe.data import notes
-from kdpipe.data.decode import read_items
 from kdpipe.data.images import Images
+from kdpipe.data.reading import read_source
 from kdpipe.export.bundle import write_bundle
 from kdpipe.files import Json
 from kdpipe.job import Job
@@ -108,7 +108,7 @@ def report(job: Job) -> Json:
     probabilities = softmax(logits / delivered["confidence"]["temperature"], axis=1)
     names = [f"generated image {number}" for number in range(len(test))]
     if "data" in job.inputs:
-        items = read_items(job.context["source"])
+        items = read_source(job.context["source"]).items
         names = [items[position].name for position in Images(job.inputs["data"], "test").positions]
     answers = [
         (name, data["classes"][row.argmax()], float(row.max()), data["classes"][label])

@@ -23,28 +23,53 @@ def _decoding(spec: Spec, *splits: str) -> Json:
         "skip_unreadable": data.skip_unreadable,
         "reads_heic": data.skip_unreadable and bool(find_spec("pillow_heif")),
         "shares": {split: getattr(data, f"{split}_fraction") for split in splits},
+        "pixel_range": data.pixel_range,
     }
 
 
 def read(graph: Graph) -> None:
+    spec = graph.spec
+    read_labelled(graph)
+    data = graph.facts["data"]
+    check_recall_gates(spec, dict(zip(data["classes"], data["counts"]["test"], strict=True)))
+    if graph.needs_teacher:
+        read_unlabeled(graph)
+    for suffix, asked in graph.members.items():
+        if asked.data:
+            listed = graph.sources.teacher_data(asked.data)
+            _read_other(graph, f"teacher_data{suffix}", "teacher.data", listed, _decoding(spec, "val"))
+
+
+def read_labelled(graph: Graph) -> None:
     spec, (content, context) = graph.spec, graph.sources.main()
     data = graph.settle(Stage("data", "data:main", content | _decoding(spec, "val", "test"), context=context))
     graph.images |= data["images"]
     graph.notes += notes.problems(data)
-    check_recall_gates(spec, dict(zip(data["classes"], data["counts"]["test"], strict=True)))
+    if names := unlabeled_names(graph):
+        graph.notes.append(notes.unlabeled(names))
 
-    def read_other(name: str, setting: str, listed: tuple[Json, Json], decoding: Json) -> Json:
-        facts = graph.settle(Stage(name, "data:extra", listed[0] | decoding, graph.named("data"), context=listed[1]))
-        graph.notes += [f"{setting}: {note}" for note in notes.problems(facts)]
-        return facts
 
-    if spec.data.unlabeled and graph.needs_teacher:
-        listed, decoding = graph.sources.unlabeled(spec.data.unlabeled), _decoding(spec) | {"shape": data["shape"]}
-        graph.images["unlabeled"] = read_other("unlabeled", "data.unlabeled", listed, decoding)["images"]["train"]
-    for suffix, asked in graph.members.items():
-        if asked.data:
-            listed = graph.sources.teacher_data(asked.data)
-            read_other(f"teacher_data{suffix}", "teacher.data", listed, _decoding(spec, "val"))
+def unlabeled_names(graph: Graph) -> list[str]:
+    return [*graph.sources.unlabeled_files(), *graph.facts["data"]["unlabeled"]]
+
+
+def read_unlabeled(graph: Graph) -> None:
+    data = graph.facts["data"]
+    if graph.spec.data.unlabeled or unlabeled_names(graph):
+        listed, decoding = (
+            graph.sources.unlabeled(bool(data["unlabeled"])),
+            _decoding(graph.spec) | {"shape": data["shape"]},
+        )
+        graph.images["unlabeled"] = _read_other(graph, "unlabeled", "Unlabelled images", listed, decoding)["images"][
+            "train"
+        ]
+
+
+def _read_other(graph: Graph, name: str, what: str, listed: tuple[Json, Json], decoding: Json) -> Json:
+    settings = listed[0] | decoding | {"pixel_range": graph.facts["data"]["pixel_range"]}
+    facts = graph.settle(Stage(name, "data:extra", settings, graph.named("data"), context=listed[1]))
+    graph.notes += [f"{what}: {note}" for note in notes.problems(facts)]
+    return facts
 
 
 def read_test_only(graph: Graph) -> None:
