@@ -17,6 +17,7 @@ from kdpipe.device.predict import Classifier
 from kdpipe.errors import KdpipeError
 from kdpipe.files import Json
 from kdpipe.job import Array
+from kdpipe.models.folding import folded
 from kdpipe.models.network import Network
 from kdpipe.specs.catalog import architecture
 
@@ -56,7 +57,8 @@ class _Delivered(nn.Module):
 
 def trace(module: nn.Module, example: Tensor, outputs: list[str], opset: int = 17, any_batch: bool = True) -> bytes:
     # The TorchScript exporter is many times faster than the default one, and honours old opsets.
-    content = io.BytesIO()
+    content, fast_path = io.BytesIO(), torch.backends.mha.get_fastpath_enabled()
+    torch.backends.mha.set_fastpath_enabled(False)  # attention's fused operator has no ONNX form
     try:
         with warnings.catch_warnings(action="ignore"), torch.no_grad():
             torch.onnx.export(
@@ -73,14 +75,16 @@ def trace(module: nn.Module, example: Tensor, outputs: list[str], opset: int = 1
         raise ExportError(
             f"it cannot be exported at opset {opset}: {str(error).strip().splitlines()[0][:300]}"
         ) from error
+    finally:
+        torch.backends.mha.set_fastpath_enabled(fast_path)
     return content.getvalue()
 
 
-def export(network: Network, interface: Interface, temperature: float = 1.0) -> bytes:
+def export(network: Network, interface: Interface, temperature: float = 1.0, fold: bool = True) -> bytes:
     planar = interface.input == "float_nchw"
     example = torch.zeros(interface.batch or 2, *network.size, interface.channels, dtype=torch.uint8)
     example = example.permute(0, 3, 1, 2).float() if planar else example
-    delivered = _Delivered(network, planar, temperature)
+    delivered = _Delivered(folded(network) if fold else network, planar, temperature)
     model = onnx.load_from_string(
         trace(delivered, example, ["logits", "probabilities"], interface.opset, not interface.batch)
     )

@@ -38,7 +38,7 @@ def build(blueprint: Blueprint, job: Job, pretrained: bool = False, seed: int = 
     elif kind == "source":
         body = _from_source(blueprint, job)
     elif kind == "onnx":
-        body = OnnxModel(job.file(blueprint.model.removesuffix(".onnx")).read_bytes())
+        body = OnnxModel(user_file.locate(blueprint.model, job, blueprint.reads))
     else:
         body = published.build(blueprint, pretrained)
     network = Network(body, blueprint)
@@ -50,7 +50,8 @@ def build(blueprint: Blueprint, job: Job, pretrained: bool = False, seed: int = 
 
 
 def save(network: Network, folder: Path) -> None:
-    preparation = {key: getattr(network.blueprint, key) for key in ("size", "mean", "std")}
+    fields = network.blueprint.to_json()
+    preparation = {key: fields[key] for key in ("size", "mean", "std", "bgr", "single_head") if key in fields}
     (folder / WEIGHTS).write_bytes(serialise(network.body.state_dict(), {PREPARATION: json.dumps(preparation)}))
 
 
@@ -63,7 +64,7 @@ def load(job: Job, name: str) -> Network:
 
 
 def _from_source(blueprint: Blueprint, job: Job) -> nn.Module:
-    with user_file.opened(blueprint.model, blueprint.imports, job) as factory:
+    with user_file.opened(blueprint.model, blueprint.imports, job, blueprint.reads) as factory:
         model = factory(num_classes=blueprint.classes)
         if not isinstance(model, nn.Module):
             raise TypeError(f"it returned {type(model).__name__}, not a torch.nn.Module")

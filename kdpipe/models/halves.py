@@ -8,7 +8,8 @@ from torch import Tensor, nn
 
 from kdpipe.errors import InputError
 from kdpipe.models.layers import trace
-from kdpipe.models.network import Network
+from kdpipe.models.network import Blueprint, Network
+from kdpipe.models.outputs import logits_in
 from kdpipe.models.taps import DeepEnoughError
 
 
@@ -43,14 +44,13 @@ class _Stub(nn.Module):
 
 
 class _Upper(nn.Module):
-    def __init__(self, body: nn.Module, name: str, image: torch.Size) -> None:
+    def __init__(self, body: nn.Module, name: str, image: torch.Size, blueprint: Blueprint) -> None:
         super().__init__()
-        self.body, self.name, self.blank = body, name, _Stub(image)
+        self.body, self.name, self.blank, self.blueprint = body, name, _Stub(image), blueprint
 
     def forward(self, joint: Tensor) -> Tensor:
         self.body.get_submodule(self.name).value = joint
-        logits: Tensor = self.body(self.blank(joint))
-        return logits
+        return logits_in(self.body(self.blank(joint)), self.blueprint.output, self.blueprint.classes)
 
 
 @torch.no_grad()
@@ -71,8 +71,8 @@ def cut(network: Network, name: str) -> tuple[nn.Module, nn.Module]:
     with contextlib.ExitStack() as hooks:
         for lower_name in names[: names.index(name) + 1]:
             hooks.enter_context(body.get_submodule(lower_name).register_forward_hook(stub))
-        expected = body(images)
-    lower, upper = _Lower(body, name), _Upper(copy.deepcopy(body, kept), name, images.shape)
+        expected = network.logits_in(body(images))
+    lower, upper = _Lower(body, name), _Upper(copy.deepcopy(body, kept), name, images.shape, network.blueprint)
     if not torch.allclose(upper(lower(images)), expected, rtol=1e-3, atol=1e-5):
         raise InputError(f"The model cannot be cut at {name}, since a connection skips over that layer.")
     return lower, upper

@@ -1,10 +1,15 @@
 """A model together with its own input size and normalisation."""
 
 import copy
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, field
 
 import torch
 from torch import Tensor, nn
+
+from kdpipe.files import Json
+from kdpipe.models.outputs import logits_in
+
+_SELDOM_SET = ("reads", "bgr", "output", "single_head")
 
 
 @dataclass(frozen=True)
@@ -21,6 +26,18 @@ class Blueprint:
     """A digest of the local modules that a user's model file imports."""
     channels_last: bool = True
     """False for code that calls `view` on a feature map, which that faster layout breaks."""
+    reads: list[str] = field(default_factory=list)
+    """Digests of the other files that a user's model reads."""
+    bgr: bool = False
+    """Whether the body takes blue first. `mean` and `std` are in the body's order."""
+    output: str = ""
+    """Which of several outputs holds the logits."""
+    single_head: bool = False
+    """Whether one linear layer replaces a timm model's two averaged heads."""
+
+    def to_json(self) -> Json:
+        """For facts and keys. A seldom set field is left out at its default, so that older keys hold."""
+        return {key: value for key, value in asdict(self).items() if value or key not in _SELDOM_SET}
 
 
 class Network(nn.Module):
@@ -35,6 +52,8 @@ class Network(nn.Module):
         self.body, self.blueprint = body, blueprint
         self.size = (blueprint.size[0], blueprint.size[1])
         mean, std = (torch.tensor(values, dtype=torch.float32) for values in (blueprint.mean, blueprint.std))
+        if blueprint.bgr:
+            mean, std = mean.flip(0), std.flip(0)
         if blueprint.channels == 1:
             mean, std = mean.mean(), std.mean()
         # A whole row wide: with channels last, broadcasting three values would take longer than a small int8 model.
@@ -47,6 +66,7 @@ class Network(nn.Module):
         if self.blueprint.channels == 1 and images.shape[1] == 3:
             images = (images * self.luma).sum(1, keepdim=True)
         images = images * self.scale + self.shift  # broadcasting turns grey into colour
+        images = images.flip(1) if self.blueprint.bgr else images
         return images if self.blueprint.channels_last else images.contiguous()
 
     def use_channels_last(self) -> "Network":
@@ -56,8 +76,13 @@ class Network(nn.Module):
         return self
 
     def forward(self, images: Tensor) -> Tensor:
-        logits: Tensor = self.body(self.normalise(images))
-        return logits
+        return self.logits_in(self.body(self.normalise(images)))
+
+    def logits_in(self, result: object) -> Tensor:
+        """`result` is what the body returned."""
+        return (
+            result if isinstance(result, Tensor) else logits_in(result, self.blueprint.output, self.blueprint.classes)
+        )
 
     def example(self, count: int = 2) -> Tensor:
         noise = torch.rand(count, self.blueprint.channels, *self.size, generator=torch.Generator().manual_seed(0))

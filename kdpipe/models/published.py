@@ -1,15 +1,23 @@
 """Models from timm and torchvision, and their published weights."""
 
+import contextlib
+import errno
+from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
-from kdpipe.errors import InputError, KdpipeError, did_you_mean
+from kdpipe.errors import InputError, KdpipeError, did_you_mean, some
 from kdpipe.models.network import Blueprint
-from kdpipe.models.weights import load_all_but_head
+from kdpipe.models.weights import is_training_only, load_all_but_head
+from kdpipe.specs.catalog import HUB
 
 IMAGENET_MEAN, IMAGENET_STD = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
+_INCEPTIONS = ("googlenet", "inception_v3")
+_HTTP_CLIENTS = ("httpx", "httpcore", "requests", "urllib", "http.", "socket", "ssl")
 
 
 @dataclass(frozen=True)
@@ -18,45 +26,96 @@ class Published:
     mean: list[float]
     std: list[float]
     licence: str | None
-    """None if the model has no published weights."""
+    """With the weight file's name. None if the model has no published weights."""
+    transforms_input: bool = False
+    """Whether its published weights expect torchvision's `transform_input`."""
+    two_heads: bool = False
 
 
-def describe(model: str) -> Published:
+def describe(model: str, has_weights: bool) -> Published:
     library, _, name = model.partition(":")
     if library == "torchvision":
-        size = _torchvision_weights(name).transforms().crop_size[0]
-        return Published([size, size], IMAGENET_MEAN, IMAGENET_STD, "see torchvision's terms; trained on ImageNet")
+        weights = _torchvision_weights(name)
+        preset = weights.transforms()
+        mean, std = (list(preset.mean), list(preset.std)) if has_weights else (IMAGENET_MEAN, IMAGENET_STD)
+        terms = weights.meta.get("license", "none stated; torchvision is BSD-3-Clause, and ImageNet's terms may apply")
+        terms = f"CC BY-NC 4.0, for non-commercial use only: {terms}" if "/SWAG/" in terms else terms
+        size = [preset.crop_size[0]] * 2
+        return Published(size, mean, std, f"{terms} ({weights})", has_weights and name in _INCEPTIONS)
     config = _timm_config(name)
-    licence = (config.license or "not stated") if config.has_weights else None
-    return Published(list(config.input_size[1:]), list(config.mean), list(config.std), licence)
+    source = config.hf_hub_id or config.url
+    licence = f"{config.license or 'not stated'} ({source})" if config.has_weights else None
+    two_heads = isinstance(config.classifier, tuple | list) and len(config.classifier) > 1
+    return Published(list(config.input_size[1:]), list(config.mean), list(config.std), licence, two_heads=two_heads)
+
+
+def with_transform_input(mean: list[float], std: list[float]) -> tuple[list[float], list[float]]:
+    """One normalisation for this one followed by `transform_input`, a switch that no state dict records."""
+    mean, std = (values * (3 // len(values)) for values in (mean, std))
+    std = [given * 0.5 / usual for given, usual in zip(std, IMAGENET_STD, strict=True)]
+    mean = [given - (2 * usual - 1) * scale for given, usual, scale in zip(mean, IMAGENET_MEAN, std, strict=True)]
+    return [round(value, 8) for value in mean], [round(value, 8) for value in std]
 
 
 def build(blueprint: Blueprint, pretrained: bool) -> nn.Module:
     library, _, name = blueprint.model.partition(":")
     builder = _build_timm if library == "timm" else _build_torchvision
-    try:
+    with _fetching(f"the pretrained weights of {blueprint.model}") if pretrained else contextlib.nullcontext():
         return builder(name, blueprint, pretrained)
+
+
+@contextlib.contextmanager
+def _fetching(what: str) -> Iterator[None]:
+    """Tells a name that does not exist, a failed download and a file that does not load apart."""
+    try:
+        yield
     except (KdpipeError, MemoryError):
         raise
     except Exception as error:  # each HTTP client has errors of its own
-        if not pretrained:
+        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EACCES):
             raise
+        reason = f"({type(error).__name__}: {str(error).strip().partition(chr(10))[0][:200]})"
+        if getattr(getattr(error, "response", None), "status_code", None) in (401, 403, 404):
+            raise InputError(f"The hub does not offer {what}. Check the name, and your access. {reason}") from error
+        if _is_network_error(error):
+            raise KdpipeError(
+                f"Could not download {what}. Check the connection and run again, or give teacher.weights and a "
+                f"student that is not pretrained. {reason}"
+            ) from error
         raise KdpipeError(
-            f"Could not download the pretrained weights of {blueprint.model}. Check the connection and run again, or "
-            f"give teacher.weights and a student that is not pretrained. ({str(error).strip().splitlines()[0][:200]})"
+            f"Could not load {what}. If the downloaded file is damaged, delete it from the library's cache. {reason}"
         ) from error
 
 
+def _is_network_error(error: BaseException) -> bool:
+    kinds = type(error).__mro__
+    if isinstance(error, ConnectionError | TimeoutError) or any(k.__module__.startswith(_HTTP_CLIENTS) for k in kinds):
+        return True
+    offline = type(error).__name__ == "LocalEntryNotFoundError"
+    return offline or (error.__cause__ is not None and _is_network_error(error.__cause__))
+
+
+@cache
 def _timm_config(name: str) -> Any:
     import timm
 
+    if name.startswith(HUB):
+        with _fetching(f"the description of {name}"):
+            try:
+                fields, architecture, _ = timm.models.load_model_config_from_hf(name.removeprefix(HUB))
+            except KeyError:
+                raise InputError(f"{name} is not a timm model: its config.json names no architecture.") from None
+        if not timm.is_model(architecture):
+            raise InputError(f'{name} is a "{architecture}", which this version of timm does not have.')
+        known = timm.models.PretrainedCfg.__dataclass_fields__
+        return timm.models.PretrainedCfg(**{key: value for key, value in fields.items() if key in known})
     try:
         config = timm.models.get_pretrained_cfg(name) if timm.is_model(name) else None
-    except RuntimeError:  # an unknown tag
+    except (RuntimeError, ValueError):  # an unknown tag or source
         config = None
     if config is None:
-        known = timm.list_models() + timm.list_pretrained()
-        raise InputError(f'timm has no model "{name}".{did_you_mean(name, known)}')
+        names = timm.list_models() + timm.list_pretrained()
+        raise InputError(f'timm has no model "{name}".{did_you_mean(name, names)}')
     return config
 
 
@@ -66,14 +125,26 @@ def _build_timm(name: str, blueprint: Blueprint, pretrained: bool) -> nn.Module:
 
     config = _timm_config(name)
     options: dict[str, Any] = {"img_size": tuple(blueprint.size)} if config.fixed_input_size else {}
-    if pretrained and config.hf_hub_id:
+    if pretrained and config.hf_hub_id and not name.startswith(HUB):
         # With the file at hand, timm need not ask the hub whether it has changed.
         cached = huggingface_hub.try_to_load_from_cache(config.hf_hub_id, "model.safetensors")
         if isinstance(cached, str):
             options["pretrained_cfg_overlay"] = {"file": cached, "custom_load": False}
-    return timm.create_model(
-        name, pretrained, num_classes=blueprint.classes, in_chans=blueprint.channels, exportable=True, **options
+    classes = 0 if blueprint.single_head else blueprint.classes
+    model = timm.create_model(
+        name, pretrained, num_classes=classes, in_chans=blueprint.channels, exportable=True, **options
     )
+    if blueprint.single_head:
+        with torch.no_grad():
+            width = model.eval()(torch.zeros(1, blueprint.channels, *blueprint.size)).shape[1]
+        model.single_head = nn.Linear(width, blueprint.classes)
+        model.train().register_forward_hook(_apply_single_head)  # not a wrapper, which would rename every layer
+    return model
+
+
+def _apply_single_head(model: nn.Module, inputs: object, features: Tensor) -> Tensor:
+    logits: Tensor = model.get_submodule("single_head")(features)
+    return logits
 
 
 def _torchvision_weights(name: str) -> Any:
@@ -88,11 +159,15 @@ def _torchvision_weights(name: str) -> Any:
 def _build_torchvision(name: str, blueprint: Blueprint, pretrained: bool) -> nn.Module:
     from torchvision import models
 
-    weights = _torchvision_weights(name)
-    plain = {"aux_logits": False, "init_weights": True, "transform_input": pretrained}
-    options = plain if name in ("googlenet", "inception_v3") else {}
+    weights, is_vit = _torchvision_weights(name), name.startswith("vit_")
+    options: dict[str, Any] = {"aux_logits": False, "init_weights": True} if name in _INCEPTIONS else {}
+    options |= {"image_size": blueprint.size[0]} if is_vit else {}
     model: nn.Module = models.get_model(name, num_classes=blueprint.classes, **options)
     if pretrained:
         # Through the library's own loader, which renames the keys of older files.
-        load_all_but_head(model, models.get_model(name, weights=weights, progress=False).state_dict())
+        state = models.get_model(name, weights=weights, progress=False).state_dict()
+        if is_vit:
+            state = models.vision_transformer.interpolate_embeddings(blueprint.size[0], model.patch_size, state)
+        if lost := [key for key in load_all_but_head(model, state, blueprint.classes) if not is_training_only(key)]:
+            raise InputError(f"The pretrained weights of {blueprint.model} do not fit it: {some(lost, 5)}.")
     return model

@@ -5,19 +5,32 @@ import importlib
 import sys
 import traceback
 import types
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 from kdpipe.errors import InputError, KdpipeError
+from kdpipe.files import file_digest
 from kdpipe.job import Job
-from kdpipe.specs.user_code import imports_digest, local_imports
+from kdpipe.specs.user_code import file_token, imports_digest, local_imports
+
+
+def locate(name: str, job: Job, reads: Sequence[str] = ()) -> Path:
+    """The file of a model or method, once it and the files that it `reads` are seen to be unchanged."""
+    token = file_token(name)
+    path = Path(job.files[token])
+    if not token.startswith(file_digest(path)):
+        raise KdpipeError(f"{path} changed during the run.")
+    for digest in reads:
+        job.file(digest)
+    return path
 
 
 @contextlib.contextmanager
-def opened(name: str, imports: str, job: Job) -> Iterator[Any]:
+def opened(name: str, imports: str, job: Job, reads: Sequence[str] = ()) -> Iterator[Any]:
     """The function or class that `DIGEST.py:NAME` names. An error, inside the block too, gives the file and line."""
-    digest, _, attribute = name.partition(".py:")
-    if imports_digest(path := job.file(digest)) != imports:
+    attribute = name.partition(".py:")[2]
+    if imports_digest(path := locate(name, job, reads)) != imports:
         raise KdpipeError(f"A module that {path} imports changed during the run.")
     module = sys.modules["kdpipe_user_file"] = types.ModuleType("kdpipe_user_file")
     module.__file__ = str(path)

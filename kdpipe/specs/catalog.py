@@ -8,6 +8,7 @@ from typing import Literal
 from kdpipe.errors import did_you_mean
 
 ModelKind = Literal["builtin", "timm", "torchvision", "source", "onnx"]
+HUB = "hf-hub:"
 USER_CODE = re.compile(r".+\.py:\w+")
 _USUAL = ("lenet5", "lenet5_half", "mlp_1200", "mlp_800", "cifar_resnet8", "cifar_resnet20", "projection_net")
 _BUILTIN = re.compile(

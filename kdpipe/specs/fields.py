@@ -1,6 +1,7 @@
 """The kinds of value that a spec holds: paths, names, sizes and counts, each with its own message."""
 
 import os
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
@@ -17,7 +18,7 @@ from pydantic import (
 
 from kdpipe import limits
 from kdpipe.errors import did_you_mean
-from kdpipe.specs.catalog import USER_CODE, model_kind
+from kdpipe.specs.catalog import HUB, USER_CODE, model_kind
 
 
 class Block(BaseModel):
@@ -50,12 +51,13 @@ def _existing_file(text: str, info: ValidationInfo) -> str:
 
 
 def model_name(name: str, info: ValidationInfo) -> str:
+    name = re.sub(r"\A(timm:)?hf[-_]hub:", f"timm:{HUB}", name)
     kind = model_kind(name)
     return _user_code(name, info) if kind == "source" else _existing_file(name, info) if kind == "onnx" else name
 
 
 def trainable_model(name: str, info: ValidationInfo) -> str:
-    if model_kind(name) == "onnx":
+    if name.lower().endswith(".onnx"):
         raise ValueError("An ONNX file can be a teacher, but cannot be trained.")
     return model_name(name, info)
 

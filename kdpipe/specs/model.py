@@ -59,6 +59,12 @@ class Teacher(Training):
     """Download the model's published weights. The default for timm and torchvision models."""
     weights: ExistingFile | None = None
     """A state dict, saved by torch.save or as safetensors."""
+    weights_key: Annotated[str, Field(min_length=1)] | None = None
+    """Which network of a checkpoint that holds several, as a dotted path such as state_dict.teacher."""
+    output: Annotated[str | Annotated[int, Field(ge=0)], either("Give a name, or a position from 0.")] | None = None
+    """Which of several outputs holds the class scores: its name, or its position counting from 0."""
+    channel_order: Literal["rgb", "bgr"] | None = None
+    """The order in which the model takes colours. mean and std are in that order too."""
     data: ExistingPath | None = None
     """Train the teacher on these images rather than on data.path."""
     classes: Annotated[list[str], Field(min_length=2, max_length=100_000)] | None = None
@@ -99,6 +105,10 @@ class Teacher(Training):
             raise ValueError(f"{', '.join(unused)}: only for a teacher that is trained here. Use finetune to adapt it.")
         if self.origin != "weights" and self.classes:
             raise ValueError("classes: only for weights or an ONNX file. Other teachers learn the data's classes.")
+        if self.weights_key and not self.weights:
+            raise ValueError("weights_key: only with weights.")
+        if self.origin != "weights" and self.channel_order:
+            raise ValueError("channel_order: only for weights or an ONNX file.")
         if (self.mean is None) != (self.std is None) or 2 in (len(self.mean or []), len(self.std or [])):
             raise ValueError("Give mean and std together, each with one or three values.")
         if self.classes and len(set(self.classes)) < len(self.classes):

@@ -1,9 +1,44 @@
-"""Finds the local modules that a user's Python file imports, so that they can be part of a key."""
+"""The local modules and other files that a user's model or method needs, so that they can be part of a key."""
 
 import ast
+import contextlib
+import os
 from pathlib import Path
+from typing import NamedTuple
 
 from kdpipe.files import digest_of, file_digest
+
+UNREADABLE = "unreadable"
+
+
+class Read(NamedTuple):
+    """A file that a model or method read, named so that it is found again after the project has moved."""
+
+    name: str
+    beside: bool
+    """Whether the name is relative to the model's or method's file, rather than to the current folder."""
+    digest: str
+
+    @classmethod
+    def of(cls, path: Path, owner: Path) -> "Read":
+        name, digest = path, UNREADABLE
+        with contextlib.suppress(ValueError):  # on another drive
+            name = Path(os.path.relpath(path.parent.resolve() / path.name, owner.parent.resolve()))
+        with contextlib.suppress(OSError):
+            digest = file_digest(path) if path.is_file() else UNREADABLE
+        return cls((name if path.is_absolute() else path).as_posix(), path.is_absolute(), digest)
+
+    def path(self, owner: Path) -> Path:
+        return owner.parent / self.name if self.beside else Path(self.name).absolute()
+
+
+def digests(reads: list[Read]) -> list[str]:
+    return [read.digest for read in reads if read.digest != UNREADABLE]
+
+
+def file_token(name: str) -> str:
+    """What stands for the file in `TOKEN.onnx` or `TOKEN.py:NAME`: its digest, with `+2` for a second copy."""
+    return name.partition(".")[0]
 
 
 def imports_digest(path: Path) -> str:

@@ -16,6 +16,7 @@ from kdpipe.export.scoring import file_logits
 from kdpipe.files import Json
 from kdpipe.job import Array, Job
 from kdpipe.models.build import load
+from kdpipe.models.folding import folded
 from kdpipe.models.network import Network
 from kdpipe.models.onnx_model import OnnxModel
 from kdpipe.report import metrics
@@ -30,7 +31,8 @@ def export(job: Job) -> Json:
     temperature = metrics.fit_temperature(logits, val.labels) if job.settings["calibrated"] else 1.0
     interface = onnx_file.Interface(job.facts("data")["classes"], **job.settings["interface"])
     try:
-        content = onnx_file.export(network, interface, temperature)
+        # A sum of branches would no longer have low-precision weights.
+        content = onnx_file.export(network, interface, temperature, fold=not job.settings["packed"])
         content = packed(content) if job.settings["packed"] else content
         gap = onnx_file.check_parity(content, network, val.pixels(np.resize(val.sample(16), 16)))
     except onnx_file.ExportError as error:
@@ -90,7 +92,7 @@ def _one_call(teacher: Network) -> Callable[[], object]:
     if isinstance(teacher.body, OnnxModel):
         return lambda: teacher.body(image)
     with onnx_file.runtime_errors():
-        session = predict.open_session(onnx_file.trace(teacher, image, ["logits"], any_batch=False), 1)
+        session = predict.open_session(onnx_file.trace(folded(teacher), image, ["logits"], any_batch=False), 1)
     feed = {"image": image.numpy()}
     return lambda: session.run(None, feed)
 

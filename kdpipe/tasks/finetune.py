@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from kdpipe.data.batch import Batch
 from kdpipe.data.images import Images
 from kdpipe.data.views import Augmentation
-from kdpipe.errors import InputError
+from kdpipe.errors import InputError, some
 from kdpipe.files import Json
 from kdpipe.job import Array, Job
 from kdpipe.methods.base import Losses, Method, Teaching, label_losses
@@ -30,10 +30,16 @@ _SOFTENING, _SMOOTHING = 3, 0.05
 
 
 def finetune(job: Job) -> Json:
-    settings, machine, source = job.settings, Machine.of(job), load(job, "teacher")
-    network = build(replace(source.blueprint, classes=len(job.facts("data")["classes"])), job)
-    weights.load_all_but_head(network.body, source.body.state_dict())
+    machine, source, classes = Machine.of(job), load(job, "teacher"), len(job.facts("data")["classes"])
+    network = build(replace(source.blueprint, classes=classes), job)
+    lost = weights.load_all_but_head(network.body, source.body.state_dict(), classes)
     del source
+    note = f"Besides the teacher's head, these depend on the number of classes, and start afresh: {some(lost)}."
+    return _adapt(job, network, machine) | ({"notes": [note]} if lost else {})
+
+
+def _adapt(job: Job, network: Network, machine: Machine) -> Json:
+    settings = job.settings
     train, val = training_images(job), Images(job.inputs["data"], "val")
     if settings["layers"] == "last":
         joint = layers.before_last_blocks(network)

@@ -1,7 +1,6 @@
 """What every training stage does around its method."""
 
 import importlib
-from dataclasses import asdict
 from typing import cast
 
 from kdpipe.data.feed import Feed
@@ -26,7 +25,7 @@ def training_images(job: Job) -> Images:
 
 def publish(job: Job, network: Network, **facts: object) -> Json:
     save(network, job.out)
-    return {"blueprint": asdict(network.blueprint), **facts}
+    return {"blueprint": network.blueprint.to_json(), **facts}
 
 
 def fit(job: Job, method: Method, machine: Machine, val: Images | None, stored_views: int | None = None) -> Json:
@@ -45,7 +44,7 @@ def fit(job: Job, method: Method, machine: Machine, val: Images | None, stored_v
 def method_class(part: Json, job: Job) -> type[Method]:
     """`part` is one of the settings' `methods`."""
     if "imports" in part:
-        with user_file.opened(part["method"], part["imports"], job) as own:
+        with user_file.opened(part["method"], part["imports"], job, part.get("reads", [])) as own:
             return cast(type[Method], own)
     module, _, attribute = (METHODS | INIT_METHODS)[part["method"]].target.partition(":")
     return cast(type[Method], getattr(importlib.import_module(f"kdpipe.methods.{module}"), attribute))

@@ -9,7 +9,7 @@ from kdpipe.files import Json
 from kdpipe.job import Job
 from kdpipe.methods.base import Teaching
 from kdpipe.methods.labels import UNSMOOTHED, Labels
-from kdpipe.models import weights
+from kdpipe.models import checkpoint, weights
 from kdpipe.models.build import build, load
 from kdpipe.models.network import Blueprint
 from kdpipe.report import metrics
@@ -36,17 +36,22 @@ def from_file(job: Job) -> Json:
     settings = job.settings
     network = build(Blueprint(**settings["blueprint"]), job)
     if settings["weights"]:
-        path = job.file(settings["weights"])
-        weights.load_strictly(network.body, weights.read_state(path), str(path))
+        saved = checkpoint.read(job.file(settings["weights"]))
+        weights.load_strictly(network.body, weights.find(saved, network.body, settings.get("weights_key")))
     if "data" not in job.inputs:
         return publish(job, network)
-    network = preprocessing.best(job, network, Images(job.inputs["data"], "val"), **settings["unstated"])
-    found = network.blueprint
-    note = (
-        f"The spec leaves open how the teacher's input is prepared. Of the usual ways, image_size {found.size}, "
-        f"mean {found.mean} and std {[round(value, 4) for value in found.std]} did best on validation images."
-    )
-    return publish(job, network, notes=[note])
+    unstated, given = preprocessing.Unstated(**settings["unstated"]), network.blueprint
+    network = preprocessing.best(job, network, Images(job.inputs["data"], "val"), unstated)
+    found, notes = network.blueprint, []
+    if unstated.size or unstated.normalisation or unstated.rivals or found != given:
+        order = 'channel_order "bgr", ' * found.bgr
+        output = f' Its output "{found.output}" is read.' * bool(found.output)
+        notes.append(
+            f"The spec leaves open how the teacher's input is prepared. Of the usual ways, image_size {found.size}, "
+            f"{order}mean {found.mean} and std {[round(value, 4) for value in found.std]} did best on validation "
+            f"images.{output}"
+        )
+    return publish(job, network, notes=notes)
 
 
 def targets(job: Job) -> Json:
@@ -96,4 +101,10 @@ def score(job: Job) -> Json:
     weight, bias = head_of(network, job.settings["columns"])
     features = store_outputs(job, job.scratch / "test.npy", frozen.faithful, network, test, "test images")
     np.save(job.out / "test-logits.npy", features @ weight.T + bias)
-    return {}
+    if not job.settings.get("may_have_seen_test"):
+        return {}
+    note = (
+        "The teacher's score may be inflated: it was trained elsewhere, perhaps on the test images, which were not set "
+        "apart beforehand. For a fair score, give images that it has never seen as data.test."
+    )
+    return {"may_have_seen_test": True, "notes": [note]}

@@ -1,5 +1,6 @@
 """The stages that settle which networks are used."""
 
+import copy
 from pathlib import Path
 
 from kdpipe.errors import InputError, some
@@ -10,6 +11,7 @@ from kdpipe.pipeline.stage import Stage
 from kdpipe.specs import sizes
 from kdpipe.specs.catalog import architecture, family, is_published, model_kind
 from kdpipe.specs.model import Paired, Teacher
+from kdpipe.specs.user_code import Read, digests
 
 _UNSAID = ("data_mean", "data_std", "mean", "std", "weights", "pretrained", "named", "like_teacher")
 
@@ -52,9 +54,18 @@ def resolve_without_data(graph: Graph) -> None:
 
 
 def _settle(graph: Graph, names: dict[str, str], wishes: Json, settings: Json) -> None:
-    graph.settle(Stage("resolve", "resolve:models", settings | wishes | {"roles": list(names)}))
+    methods = [part for part in graph.objective.parts if "imports" in part]
+    settings = (
+        settings | wishes | {"roles": list(names)} | ({"user_methods": copy.deepcopy(methods)} if methods else {})
+    )
+    facts = graph.inputs.settle(Stage("resolve", "resolve:models", settings), graph.settle, graph.stages)
+    graph.facts["resolve"], read = facts, dict(facts.get("reads", []))
+    for part in methods:
+        if found := digests([Read(*each) for each in read[part["method"]]]):
+            part["reads"] = found
     for role, name in names.items():
         about, member = graph.about(role), graph.members.get(role.removeprefix("teacher"))
+        graph.notes += about.get("notes", [])
         origin = member.origin if member else "pretrained" if wishes[role]["pretrained"] else "from scratch"
         shown = graph.model_names[role] = Path(name).name if model_kind(name) in ("source", "onnx") else name
         (height, width), millions = about["blueprint"]["size"], about["parameters"] / 1e6
@@ -113,6 +124,9 @@ def _teacher_wish(graph: Graph, suffix: str, model: str) -> Json:
 def _asked_of(graph: Graph, asked: Teacher, wish: Json) -> Json:
     wish |= {"size": asked.image_size, "mean": asked.mean, "std": asked.std}
     wish |= {"pretrained": asked.origin == "pretrained", "weights": asked.weights and graph.inputs.file(asked.weights)}
+    seldom: Json = {"weights_key": asked.weights_key, "output": asked.output}
+    seldom["bgr"] = asked.channel_order and asked.channel_order == "bgr"
+    wish |= {key: value for key, value in seldom.items() if value is not None}
     return wish | ({"classes": len(asked.classes), "named": True} if asked.classes else {})
 
 

@@ -55,7 +55,8 @@ def _users_own(graph: "Graph", name: str) -> tuple[MethodInfo, Json]:
     file = graph.inputs.model(name)
     identity = {"method": file["model"], "imports": file["imports"]}
     number = sum(stage.kind == "method" for stage in graph.stages.values())
-    said = graph.settle(Stage(f"method_{number + 1}" if number else "method", "resolve:method", identity))
+    stage = Stage(f"method_{number + 1}" if number else "method", "resolve:method", identity)
+    said = graph.inputs.settle(stage, graph.settle, graph.stages)
     settings = {key: Setting(type(value), value, "") for key, value in said["settings"].items()}
     alternates = "it takes several updates a step" if said["own_updates"] else ""
     if alternates and name != graph.spec.method:

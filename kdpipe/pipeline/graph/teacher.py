@@ -4,7 +4,7 @@ from kdpipe.errors import InputError, some
 from kdpipe.files import Json
 from kdpipe.pipeline.graph.state import Graph
 from kdpipe.pipeline.stage import Stage
-from kdpipe.specs.catalog import family, is_published, model_kind
+from kdpipe.specs.catalog import HUB, family, is_published, model_kind
 
 _CHEAP_PASSES_FLOPS = 5e12
 _VIEWS_FOR_A_HEAD = 3
@@ -67,8 +67,13 @@ def plan_origin(graph: Graph, suffix: str, columns: list[int] | None) -> None:
         size = any_size and not (asked.image_size or grows or about["prepared"])
         normalisation = not (asked.mean or is_published(model) or about["labels"] or about["prepared"])
         settings["weights"] = asked.weights and graph.inputs.file(asked.weights)
-        settings["unstated"] = {"columns": columns, "size": size, "normalisation": normalisation}
-        inputs = graph.named("data") if columns and (size or normalisation) else {}
+        settings |= {"weights_key": asked.weights_key} if asked.weights_key else {}
+        colour = bool(columns) and graph.facts["data"]["shape"][2] == about["blueprint"]["channels"] == 3
+        order = colour and not (asked.channel_order or about["labels"] or about["prepared"])
+        unstated = {"size": size, "normalisation": normalisation, "channel_order": order}
+        unstated["rivals"] = about.get("rivals", [])
+        settings["unstated"] = unstated | {"columns": columns}
+        inputs = graph.named("data") if columns and any(unstated.values()) else {}
         graph.add(Stage(name, "teacher:from_file", settings, inputs, disk=disk))
     else:
         source = graph.teacher_data(suffix)
@@ -130,7 +135,17 @@ def plan_targets(graph: Graph, suffix: str, source: Stage, about: Json, reading:
     graph.add(Stage(name, "teacher:targets", settings, inputs, {}, context, parallel=True, seconds=seconds, disk=disk))
 
 
+def _may_have_seen_test(graph: Graph, suffix: str) -> bool:
+    """Whether the teacher may have learnt from the user's images, of which its maker set none apart for testing."""
+    if not (asked := graph.members.get(suffix)):
+        return False
+    model = asked.model or ""
+    uploaded = asked.origin == "pretrained" and HUB in model and f"{HUB}timm/" not in model
+    return (asked.origin == "weights" or uploaded) and "test" in graph.facts["data"]["cut"]
+
+
 def plan_test(graph: Graph, suffix: str, source: Stage, about: Json, columns: list[int]) -> None:
     inputs, seconds = {"data": graph.labelled, "teacher": source}, graph.images["test"] * about["seconds"]
-    name, settings = f"teacher_test{suffix}", {"columns": columns}
+    name = f"teacher_test{suffix}"
+    settings = {"columns": columns} | ({"may_have_seen_test": True} if _may_have_seen_test(graph, suffix) else {})
     graph.add(Stage(name, "teacher:score", settings, inputs, {}, {"about": about}, parallel=True, seconds=seconds))
