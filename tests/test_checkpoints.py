@@ -8,6 +8,7 @@ import shutil
 import urllib.error
 from pathlib import Path
 
+import huggingface_hub
 import numpy as np
 import onnx
 import pytest
@@ -197,9 +198,11 @@ def test_a_two_headed_model_gets_one_head():
 def test_a_hub_name_is_built_from_its_config(tmp_path, monkeypatch):
     source = timm.create_model("test_resnet", num_classes=7)
     timm.models._hub.save_for_hf(source, tmp_path, safe_serialization=True)
-    monkeypatch.setattr(timm.models._hub, "hf_hub_download", lambda repo_id, filename, **_: tmp_path / filename)
+    (tmp_path / "README.md").write_text("---\nlicense: gpl-3.0\n---\n")
+    for library in (timm.models._hub, huggingface_hub):
+        monkeypatch.setattr(library, "hf_hub_download", lambda repo_id, filename, **_: tmp_path / filename)
     network, about = settled("timm:hf-hub:me/mine@v1", pretrained=True)
-    assert "me/mine@v1" in about["licence"]
+    assert about["licence"] == "gpl-3.0 (me/mine@v1)"
     assert build(network.blueprint, JOB, pretrained=True).body.conv1[0].weight.equal(source.conv1[0].weight)
 
 

@@ -5,6 +5,7 @@ import errno
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -98,6 +99,7 @@ def _is_network_error(error: BaseException) -> bool:
 @cache
 def _timm_config(name: str) -> Any:
     import timm
+    from huggingface_hub import hf_hub_download, metadata_load
 
     if name.startswith(HUB):
         with _fetching(f"the description of {name}"):
@@ -107,6 +109,10 @@ def _timm_config(name: str) -> Any:
                 raise InputError(f"{name} is not a timm model: its config.json names no architecture.") from None
         if not timm.is_model(architecture):
             raise InputError(f'{name} is a "{architecture}", which this version of timm does not have.')
+        repository, _, revision = name.removeprefix(HUB).partition("@")
+        with contextlib.suppress(Exception):  # the model card is optional, and so is its licence
+            card = Path(hf_hub_download(repository, "README.md", revision=revision or None))
+            fields["license"] = (metadata_load(card) or {}).get("license") or fields.get("license")
         known = timm.models.PretrainedCfg.__dataclass_fields__
         return timm.models.PretrainedCfg(**{key: value for key, value in fields.items() if key in known})
     try:
