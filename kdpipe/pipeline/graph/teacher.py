@@ -60,6 +60,8 @@ def plan_origin(graph: Graph, suffix: str, columns: list[int] | None) -> None:
     asked, about = graph.members[suffix], graph.about(name)
     settings, disk = {"blueprint": about["blueprint"]}, 4 * about["parameters"]
     if asked.origin == "pretrained":
+        # Older stores hold this one with random position embeddings. A revision would retrain every fine-tuned teacher.
+        settings |= {"positions": "resized"} if asked.model == "torchvision:vit_h_14" else {}
         graph.add(Stage(name, "teacher:pretrained", settings, seconds=2, disk=disk))
     elif asked.origin == "weights":
         model, grows = about["blueprint"]["model"], graph.spec.init and graph.spec.init.grows
