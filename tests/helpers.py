@@ -100,12 +100,15 @@ def is_alive(process):
         return False
 
 
+def graph_of(spec):
+    planned = Command(load(spec), Builder(Store(spec.parent / ".kdpipe"), [], Display(quiet=True)))
+    planned.plan()
+    return planned.runs[0].graph
+
+
 def job_of(spec, name, folder):
     """A planned stage's job, to be run in this process."""
-    project, store = load(spec), Store(spec.parent / ".kdpipe")
-    planned = Command(project, Builder(store, [], Display(quiet=True)))
-    planned.plan()
-    graph = planned.runs[0].graph
+    graph, store = graph_of(spec), Store(spec.parent / ".kdpipe")
     return job_for(json.loads(json.dumps(request_for(graph.stages[name], store, graph.inputs.files))), folder)
 
 

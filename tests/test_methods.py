@@ -1,6 +1,6 @@
 import pytest
 import torch
-from helpers import facts, job_of, ran, stage_folder, write_spec
+from helpers import facts, graph_of, job_of, photos, picture, ran, save, stage_folder, write_spec
 from safetensors.torch import load_file
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
@@ -10,6 +10,9 @@ from kdpipe.data.views import Augmentation, Views
 from kdpipe.job import Job
 from kdpipe.models.build import build, load
 from kdpipe.models.network import Blueprint
+from kdpipe.pipeline.graph.student import _fallback
+from kdpipe.specs.model import Teacher
+from kdpipe.specs.recipe import Recipe
 from kdpipe.tasks import student
 from kdpipe.training.machine import Machine
 from kdpipe.training.targets import teaching
@@ -103,6 +106,43 @@ def test_the_default_recipe_gives_up_on_a_teacher_that_cannot_see(finished, tmp_
     job.settings["fallback"] = labels | {"to_beat": 2.0 if blind == "beaten" else 0.5, "rare_detail": blind == "unsure"}
     found = student.train(job)
     assert ("soft targets" in found["history"][0]["losses"], bool(found["notes"])) == (not blind, bool(blind))
+
+
+def test_the_fallback_trains_as_if_there_were_no_unlabelled_images(session, project, monkeypatch):
+    photos(project / "more", 60, start=100)
+    monkeypatch.setattr(Recipe, "speed", 4e-4)  # so that the number of images decides the default epochs
+    spec = write_spec(project, data={"unlabeled": "more"}, distill={"epochs": None, "batch_size": None})
+    ran(session.run(spec, until="targets"))
+    graph = graph_of(spec)
+    graph.spec = graph.spec.model_copy(update={"teacher": Teacher()})
+    job, baseline = (job_of(spec, name, project / name) for name in ("distill", "baseline"))
+    job.settings["fallback"] = _fallback(graph, None) | {"to_beat": 2.0}
+    assert "unlabeled" in job.inputs and job.settings["schedule"]["epochs"] < baseline.settings["schedule"]["epochs"]
+    student.train(job), student.train(baseline)
+    assert (job.out / "model.safetensors").read_bytes() == (baseline.out / "model.safetensors").read_bytes()
+
+
+def test_the_baseline_is_trained_as_the_student_is(project, tmp_path):
+    asked = {"optimizer": "sgd", "lr": 0.03, "weight_decay": 0.2, "weight_average": 0.25}
+    spec = write_spec(project, distill=asked)
+    distill, baseline = (job_of(spec, name, tmp_path).settings["schedule"] for name in ("distill", "baseline"))
+    assert baseline == distill and (baseline["optimizer"], baseline["lr"], baseline["average"]) == ("sgd", 0.03, 0.25)
+    spec = write_spec(project, distill=asked | {"method": "apprentice", "scheme": "C"})
+    start = job_of(spec, "baseline", tmp_path).settings["schedule"]
+    assert start == baseline | {"lr": 0.1}, "a rate for fine-tuning would hold back a new network"
+
+
+@pytest.mark.parametrize("flawed", [True, False])
+def test_without_crops_rare_flaws_are_still_protected_and_other_data_is_left_alone(session, tmp_path, flawed):
+    photos(tmp_path / "photos", 190, classes=["blue"])
+    for seed in range(200, 230):
+        image = picture("blue" if flawed else "red", seed)
+        image.putpixel((seed % 24, 7 * seed % 24), (90, 90, 150))
+        save(image, tmp_path / f"photos/rare/{seed}.png")
+    spec = write_spec(tmp_path, data={"augment": False, "val_fraction": 0.25})
+    assert "augment" in ran(session.plan(spec))
+    for name in ("teacher", "baseline"):
+        assert job_of(spec, name, tmp_path / name).settings.get("backdrops") == (flawed or None)
 
 
 def test_a_loss_that_turns_nan_stops_the_stage(session, project):

@@ -58,12 +58,13 @@ def grow(job: Job) -> Json:
 
 
 def train(job: Job) -> Json:
+    blind = _cannot_see(job)
+    job = _on_labels_alone(job) if blind else job
     settings, machine = job.settings, Machine.of(job)
     network = load(job, "init") if "init" in job.inputs else fresh(job, settings, settings["schedule"]["seed"])
     if settings["pretrained"]:
         layers.freeze_stem(network)
-    blind = _cannot_see(job)
-    parts, taught = (settings["fallback"] if blind else settings)["methods"], "targets" in job.inputs and not blind
+    parts, taught = settings["methods"], "targets" in job.inputs
     method = assemble(job, network, machine, parts, taught)
     facts = fit(job, method, machine, Images(job.inputs["frames"], "val"), settings["views"] if taught else None)
     notes = [
@@ -72,6 +73,12 @@ def train(job: Job) -> Json:
     if peer := facts["val"]["candidate"]:
         notes.append(f"Peer {peer} did better on validation images than the student, and is delivered in its place.")
     return facts | {"notes": notes, "distilled": "init" in job.inputs or [p["method"] for p in parts] != ["labels"]}
+
+
+def _on_labels_alone(job: Job) -> Job:
+    """The fallback's method and schedule, without the teacher and the images that only it could teach on."""
+    inputs = {role: folder for role, folder in job.inputs.items() if role not in ("targets", "unlabeled")}
+    return replace(job, settings=job.settings | job.settings["fallback"], inputs=inputs)
 
 
 def _cannot_see(job: Job) -> bool:

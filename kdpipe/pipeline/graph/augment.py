@@ -17,16 +17,17 @@ def decide(graph: Graph) -> None:
         "vertical": asked.flips in ("vertical", "both"),
         "colour": asked.colour,
     }
-    evidence = {}
-    if None in stated.values():  # a sweep's first cell decides for all, so that they share a teacher
-        evidence = graph.settle(graph.memo.once(("probe", graph.stages["data"].id), lambda: _probe(graph)))
+    counts = graph.facts["data"]["counts"]["train"]
+    # A rare class differs by a small detail if crops harm it. Turning crops off does not say whether they would.
+    may_have_rare_detail = not asked.crop and len(counts) <= FEW_CLASSES and is_unbalanced(counts)
+    # Later keys hold only what the probe decides, so students whose probes agree share a teacher.
+    evidence = graph.settle(_probe(graph)) if None in stated.values() or may_have_rare_detail else {}
     used = graph.augmentation = {name: evidence[name]["safe"] if on is None else on for name, on in stated.items()}
     graph.recipe["augment"] = ", ".join(_WORDS[name] for name in used if used[name]) or "none"
     if refused := [_WORDS[name] for name in used if stated[name] is None and not used[name]]:
         why = "a quick model could not show them to be safe" if evidence["blind"] else "they can change the label"
         graph.recipe["augment"] += f" (no {' or '.join(refused)}: {why}, judging by validation images)"
-    counts = graph.facts["data"]["counts"]["train"]
-    graph.rare_detail = _WORDS["crop"] in refused and len(counts) <= FEW_CLASSES and is_unbalanced(counts)
+    graph.rare_detail = may_have_rare_detail and not evidence["crop"]["safe"]
     if graph.rare_detail:
         graph.recipe["augment"] += "; without a teacher, the commonest class shows through each image"
 

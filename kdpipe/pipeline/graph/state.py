@@ -133,9 +133,14 @@ class Graph:
         about = self.about("student")
         return self.defaults.schedule(asked, about, images, self.pretrained_student, self.spec.seed, share)
 
+    @property
+    def student_images(self) -> int:
+        """Only a method that has a teacher can use unlabelled images."""
+        return self.transfer_images if self.objective.needs else self.images["train"]
+
     @cached_property
     def student_schedule(self) -> Json:
-        return self.schedule(self.spec.distill, self.transfer_images)
+        return self.schedule(self.spec.distill, self.student_images)
 
     @property
     def asked_interface(self) -> Json:

@@ -6,7 +6,7 @@ from kdpipe.pipeline.graph import teacher
 from kdpipe.pipeline.graph.state import Graph
 from kdpipe.pipeline.stage import Stage
 from kdpipe.specs.methods import SETTINGS
-from kdpipe.specs.model import Init, Training
+from kdpipe.specs.model import Init
 
 _INIT_SHARE = 0.15
 _WARM_START_PACE, _GROWN_PACE = 0.25, 2
@@ -25,13 +25,13 @@ def plan(graph: Graph) -> None:
     if spec.init:
         _plan_init(graph, spec.init, start)
     if from_baseline:
-        _plan_baseline(graph, start)
+        _plan_baseline(graph, start, warm_start=True)
     if spec.method == "born_again":
         _plan_generations(graph, start)
     else:
         _plan_distill(graph, "distill", start, graph.stages.get("baseline") or graph.stages.get("init"), graph.teachers)
     if spec.baseline and not from_baseline:
-        _plan_baseline(graph, start)
+        _plan_baseline(graph, start, warm_start=bool(spec.init and spec.init.grows))
 
 
 def _plan_init(graph: Graph, asked: Init, start: Json) -> None:
@@ -54,9 +54,8 @@ def _in_words(pairs: list[list[Json]]) -> str:
     return ", ".join(f"{its['name']} to {own['name']}" for its, own in pairs)
 
 
-def _plan_distill(graph: Graph, name: str, start: Json, init: Stage | None, teachers: Json, seed_step: int = 0) -> None:
-    """`teachers` are facts by the suffix of their stages."""
-    spec, objective, schedule = graph.spec, graph.objective, dict(graph.student_schedule)
+def _distill_schedule(graph: Graph, images: int, init: Stage | None, seed_step: int = 0) -> Json:
+    spec, schedule = graph.spec, graph.schedule(graph.spec.distill, images)
     schedule |= {"seed": schedule["seed"] + seed_step, "average": spec.distill.weight_average}
     if init and init.task != "student:initialise" and not spec.distill.lr:  # it has learnt the task already
         # Trained kernels are large, and Muon's steps do not grow with them: at a low rate, new layers would stay idle.
@@ -64,6 +63,13 @@ def _plan_distill(graph: Graph, name: str, start: Json, init: Stage | None, teac
             init.task == "student:grow" and schedule["optimizer"] == "muon" and graph.about("student")["convolutional"]
         )
         schedule["lr"] *= _GROWN_PACE if bold else _WARM_START_PACE
+    return schedule
+
+
+def _plan_distill(graph: Graph, name: str, start: Json, init: Stage | None, teachers: Json, seed_step: int = 0) -> None:
+    """`teachers` are facts by the suffix of their stages."""
+    spec, objective = graph.spec, graph.objective
+    schedule = _distill_schedule(graph, graph.student_images, init, seed_step)
     methods = [
         part | {"options": {key: value for key, value in part["options"].items() if key not in _FOR_THE_GRAPH}}
         if "imports" not in part
@@ -77,7 +83,7 @@ def _plan_distill(graph: Graph, name: str, start: Json, init: Stage | None, teac
         views = graph.stages[f"targets{next(iter(teachers))}"].settings["views"]
         pairs = graph.facts["resolve"]["pairs"].get("distill", [])
         settings |= {"needs": sorted(objective.needs), "views": views, "pairs": pairs}
-        settings |= {"view_average": spec.distill.view_average if views else 0, "fallback": _fallback(graph)}
+        settings |= {"view_average": spec.distill.view_average if views else 0, "fallback": _fallback(graph, init)}
         for suffix, role in roles.items():
             targets = inputs[f"targets{role}"] = graph.stages[f"targets{suffix}"]
             if not views or "network" in objective.needs:
@@ -90,12 +96,15 @@ def _plan_distill(graph: Graph, name: str, start: Json, init: Stage | None, teac
         graph.recipe[name] += f"; {_in_words(settings['pairs'])}"
 
 
-def _fallback(graph: Graph) -> Json | None:
+def _fallback(graph: Graph, init: Stage | None) -> Json | None:
     """Only the default recipe gives up on its teacher."""
     spec = graph.spec
     if spec.teachers[0].model or spec.method != "kd" or spec.distill.add:
         return None
-    return _on_labels() | {
+    fallback = _on_labels()
+    if "unlabeled" in graph.stages:
+        fallback["schedule"] = _distill_schedule(graph, graph.images["train"], init)
+    return fallback | {
         "to_beat": graph.facts.get("augment", {}).get("balanced_accuracy", 0),
         "rare_detail": graph.rare_detail,
     }
@@ -106,7 +115,7 @@ def _companions(graph: Graph) -> Json:
     for role in graph.companions:
         about, pretrained = graph.about(role), graph.stages["resolve"].settings[role]["pretrained"]
         asked = graph.spec.distill.model_copy(update={"epochs": graph.student_schedule["epochs"]})
-        lr = graph.defaults.schedule(asked, about, graph.transfer_images, pretrained, 0)["lr"]
+        lr = graph.defaults.schedule(asked, about, graph.student_images, pretrained, 0)["lr"]
         pace = round(lr / graph.student_schedule["lr"], 3)
         companions.append({"blueprint": about["blueprint"], "pretrained": pretrained, "pace": pace})
     return {"companions": companions} if companions else {}
@@ -129,10 +138,13 @@ def _plan_generations(graph: Graph, start: Json) -> None:
             teachers = {f"_{number}": about}
 
 
-def _plan_baseline(graph: Graph, start: Json) -> None:
-    distill = graph.spec.distill
-    # Unlabelled images make the student's epochs longer, so the baseline gets the number that suits its own data.
-    epochs = distill.epochs if "unlabeled" in graph.stages else graph.student_schedule["epochs"]
-    schedule = graph.schedule(Training(epochs=epochs, batch_size=distill.batch_size), graph.images["train"])
-    settings, inputs = start | _on_labels() | {"schedule": schedule}, graph.named("data", frames=graph.frames)
+def _plan_baseline(graph: Graph, start: Json, warm_start: bool) -> None:
+    """The student's own training, without a teacher. With `warm_start`, the student goes on from a trained network."""
+    # A rate that was chosen to fine-tune a trained network would hold back a new one.
+    asked = graph.spec.distill.model_copy(update={"lr": None}) if warm_start else graph.spec.distill
+    on_labels = _on_labels(graph.objective.options["smoothing"]) if graph.spec.method == "labels" else _on_labels()
+    schedule = graph.schedule(asked, graph.images["train"])
+    if asked.weight_average:
+        schedule["average"] = asked.weight_average
+    settings, inputs = start | on_labels | {"schedule": schedule}, graph.named("data", frames=graph.frames)
     graph.add_training("baseline", "student:train", settings, inputs, graph.about("student"))
