@@ -72,11 +72,14 @@ def comparison(compared: Json, page: object) -> None:
             else f"{spread['mean']:.1%}" + (f" ± {spread['sd']:.1%}" if spread["sd"] is not None else "")
         )
 
-    rows = [("", "seeds", "validation", "test", "latency", "size", "")]
+    score = compared["ranked_by"]
+    rows = [("", "seeds", "validation" if score == "val" else "balanced validation", "test", "latency", "size", "")]
     for group in compared["groups"]:
-        marks = [word for word in ("recommended", "pareto") if group[word]] + ["missed a gate"] * (not group["passed"])
+        marks = [word for word in ("recommended", "pareto") if group[word]]
+        if not (group["passed"] and group["eligible"]):
+            marks.append("missed a gate on validation" if group["passed"] else "missed a gate")
         figures = (f"{group['latency_ms']:.2f} ms", f"{group['size_mb']:.2f} MB", ", ".join(marks))
-        rows.append((group["name"], str(len(group["runs"])), share(group["val"]), share(group["test"]), *figures))
+        rows.append((group["name"], str(len(group["runs"])), share(group[score]), share(group["test"]), *figures))
     print()
     _table(rows)
     _notes(compared["notes"])

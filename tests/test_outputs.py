@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 from helpers import photos, ran, write_spec
 
-from kdpipe.report import metrics
+import kdpipe
+from kdpipe.report import metrics, verdict
 
 
 def snapshot(folder):
@@ -24,6 +25,32 @@ def test_a_missed_gate_leaves_the_passed_bundle(session, project):
     assert snapshot(project / "runs/spec/bundle") == before
     session.run(write_spec(project))
     assert not result.model.parent.exists()
+
+
+def test_a_student_at_chance_misses_a_gate(session, project):
+    before = snapshot(project / "runs/spec/bundle")
+    result = session.run(write_spec(project, distill={"lr": 1e-9, "epochs": 1}, baseline=False))
+    assert (result.status, result.model) == ("gate_missed", project / "runs/spec/rejected/student.onnx")
+    (gate,) = result.details["gates"]
+    assert gate["value"] == result.details["files"]["float"]["val"]["balanced_accuracy"] < gate["limit"] == 0.4333
+    assert f"at chance: its balanced accuracy on {result.images['val']} validation images" in result.notes[0]
+    assert snapshot(project / "runs/spec/bundle") == before
+
+
+def test_always_the_commonest_class_is_chance_whatever_its_top_1():
+    scores = metrics.scores(np.tile([1.0, 0], (100, 1)), np.array([0] * 95 + [1] * 5))
+    assert verdict.chance_gate(scores, ["good", "flawed"])
+    assert not verdict.chance_gate({"balanced_accuracy": 0.61}, ["good", "flawed"])
+
+
+def test_the_replaced_bundle_outlives_gc_and_reruns(session, project):
+    out, before = project / "runs/spec", snapshot(project / "runs/spec/bundle")
+    session.run(write_spec(project, seed=1, baseline=False))
+    assert snapshot(out / "bundle") != before == snapshot(out / "previous")
+    kdpipe.gc(project / "spec.json", delete=True)
+    for gates, status in (({}, "ok"), ({"max_size_mb": 9}, "ok"), ({"max_size_mb": 0.001}, "gate_missed")):
+        assert session.run(write_spec(project, seed=1, baseline=False, gates=gates)).status == status
+        assert snapshot(out / "previous") == before
 
 
 def test_edits_are_kept_and_cannot_reach_the_store(session, project):

@@ -6,7 +6,8 @@ import pytest
 from helpers import command, write_spec
 
 import kdpipe
-from kdpipe.report import comparison
+from kdpipe.pipeline.graph.state import Graph
+from kdpipe.report import comparison, verdict
 
 
 def built_in(result):
@@ -16,18 +17,18 @@ def built_in(result):
 def test_a_sweep_builds_shared_stages_once_survives_a_failure_and_compares(session, project):
     for stage in project.glob(".kdpipe/stages/t*"):
         (stage / "facts.json").unlink()
-    sweep = {"distill.lr": [0.004, 0.008, 1e12], "seed": [1, 2]}
+    sweep = {"distill.lr": [0.02, 0.03, 1e12], "seed": [1, 2]}
     spec = write_spec(project, sweep=sweep, distill={"optimizer": "sgd"}, name="=sweep")
     result = session.run(spec, workers=2, tensorboard=project / "curves")
     assert [run.status for run in result.runs] == ["ok"] * 4 + ["failed"] * 2
     counts = [built_in(result).count(name) for name in ("teacher", "targets", "baseline", "distill")]
-    assert (result.status, counts) == ("failed", [1, 1, 2, 4])
+    assert (result.status, counts) == ("failed", [1, 1, 4, 4])
     again = session.run(spec)
     assert not built_in(again) and [run.status for run in again.runs] == [run.status for run in result.runs]
 
     groups = {group["name"]: group for group in result.details["groups"]}
     tests = [run.accuracy["onnx"] for run in result.runs[:2]]
-    assert groups["distill.lr=0.004"]["test"] == {"mean": statistics.fmean(tests), "sd": statistics.stdev(tests)}
+    assert groups["distill.lr=0.02"]["test"] == {"mean": statistics.fmean(tests), "sd": statistics.stdev(tests)}
     assert "did not finish" in result.report.read_text()
     rows = list(csv.DictReader(result.report.with_suffix(".csv").read_text("utf-8-sig").splitlines()))
     assert len(rows) == 4 and rows[0]["name"].startswith("'=sweep/")
@@ -49,20 +50,42 @@ def test_planning_a_sweep_counts_shared_stages_once(project):
     assert pending.count("baseline") == 2 and result.details["pending"] == len(pending) - 1
 
 
+@pytest.mark.parametrize("pretrained", [False, True])
+def test_a_cells_keys_are_those_of_its_spec_alone(session, project, monkeypatch, pretrained):
+    def keys(result):
+        return {stage.name: stage.id for stage in result.stages}
+
+    # The model that weighs the augmentations is the student, if that is pretrained.
+    monkeypatch.setattr(Graph, "pretrained_student", pretrained)
+    models, data = ["lenet5_half", "lenet5"], {"augment": {}}
+    first, second = map(keys, session.plan(write_spec(project, data=data, sweep={"student.model": models})).runs)
+    assert second == keys(session.plan(write_spec(project, data=data, student={"model": models[1]})))
+    assert first["augment"] != second["augment"] if pretrained else first["teacher"] == second["teacher"]
+
+
 @pytest.fixture
 def results(finished):
-    def make(name, val, test, ms, passed=True, data="same"):
+    def make(name, val, test=0.9, ms=1, data="same", recall=None, balanced=None, **limits):
         result = json.loads((finished / "runs/spec/results.json").read_bytes())
-        result["details"]["files"]["float"] |= {"val": {"top1": val}, "top1": test, "latency": {"p50": ms}}
-        result["details"]["variant"] |= {"settings": name, "data": data}
+        details = result["details"]
+        scores = {"top1": val, "balanced_accuracy": balanced or val, "recall": recall or [val] * 3}
+        details["files"]["float"] |= {"val": scores, "top1": test, "recall": [test] * 3, "latency": {"p50": ms}}
+        details["variant"] |= {"settings": name, "data": data}
+        details["limits"] |= limits
+        details["gates"] = verdict.gates(details["files"]["float"], details["limits"], details["classes"])
+        passed = all(gate["passed"] for gate in details["gates"])
         return result | {"name": name, "status": "ok" if passed else "gate_missed"}
 
     return make
 
 
+def recommended(runs):
+    return (comparison.compare(runs)["recommended"] or {}).get("name")
+
+
 def test_validation_recommends_among_those_that_meet_the_gates(results):
     runs = [
-        results("too slow", 0.99, 0.99, 9, passed=False),
+        results("too slow", 0.99, 0.99, 9, max_latency_ms=5),
         results("<b>best</b>", 0.9, 0.7, 3),
         results("lucky on test", 0.85, 0.98, 4),
         results("quick", 0.8, 0.8, 1),
@@ -71,4 +94,34 @@ def test_validation_recommends_among_those_that_meet_the_gates(results):
     assert compared["recommended"]["name"] == "<b>best</b>"
     assert [group["name"] for group in compared["groups"] if not group["pareto"]] == ["lucky on test"]
     assert b"<b>" not in comparison.files(compared, "<b>")[comparison.PAGE]
-    assert comparison.compare([*runs, results("easy", 1, 1, 1, data="other")])["recommended"] is None
+    assert recommended([*runs, results("easy", 1, 1, 1, data="other")]) is None
+
+
+@pytest.mark.parametrize("tests", [(0.5, 0.99), (0.99, 0.5)])
+def test_test_scores_recommend_nothing(results, tests):
+    def best(vals=(0.9, 0.85), **limits):
+        recalls = [[1.0, None, 0.7], [0.85, None, 0.85]]
+        return recommended(
+            [results(name, vals[n], tests[n], recall=recalls[n], **limits) for n, name in enumerate("ab")]
+        )
+
+    assert (best(min_accuracy=0.8), best(min_accuracy=0.95), best(vals=(0.4, 0.3))) == ("a", None, None)
+    assert (best(min_recall=0.8), best(min_recall={"red": 0.8}), best(min_recall={"blue": 0.8})) == ("b", "b", "a")
+
+
+def test_unbalanced_data_is_ranked_by_balanced_accuracy(results):
+    runs = [results("misses the rare class", 0.95, balanced=0.6), results("sees it", 0.9)]
+    assert recommended(runs) == "misses the rare class"
+    for run in runs:
+        run["details"]["unbalanced"] = True
+    assert recommended(runs) == "sees it"
+    assert b"balanced validation" in comparison.files(comparison.compare(runs), "")[comparison.PAGE]
+
+
+def test_results_without_validation_recall_still_compare(results):
+    limits = {"min_accuracy": 0.8, "min_recall": 0.8}
+    runs = [results("a", 0.9, 0.5, **limits), results("b", 0.85, **limits), results("c", 0.79, balanced=1, **limits)]
+    for details in (run["details"] for run in runs):
+        del details["limits"], details["unbalanced"], details["files"]["float"]["val"]["recall"]
+    assert recommended(runs) == "a"
+    assert "min_recall is not judged for a, b, c" in comparison.compare(runs)["notes"][-1]

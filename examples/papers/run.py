@@ -96,7 +96,7 @@ def main():
             result = run(session, name, arguments.short, dict(map(parse_override, arguments.set)))
             ours = result.error or ", ".join(f"{role} {100 * top1:.2f}" for role, top1 in result.accuracy.items())
             print(f"| {name} | {EXPERIMENTS[name]} | {ours} | {minutes(result):.1f} |", flush=True)
-            failed |= result.status != "ok"
+            failed |= not result.model if arguments.short else result.status != "ok"  # a short run may stay at chance
     return int(failed)
 
 

@@ -7,13 +7,30 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from kdpipe.errors import InputError, some
-from kdpipe.files import OUTPUT_LEDGER, TEMPORARY_SUFFIX, file_digest, read_json, write_atomically, write_json
+from kdpipe.errors import InputError, KdpipeError, some
+from kdpipe.files import OUTPUT_LEDGER, TEMPORARY_SUFFIX, Json, file_digest, read_json, write_atomically, write_json
 
-_FOLDERS = ("bundle", "rejected", "candidates")
+_FOLDERS = ("bundle", "rejected", "previous", "candidates")
 _MODELS = ("student.onnx", "student.float.onnx", "student.int8.onnx")
 _BUNDLE = (*_MODELS, "predict.py", "labels.txt", "reference.json", "MODEL_CARD.md")
-_USUAL = ("report.html", "results.json", "predictions.csv", *(f"{f}/{n}" for f in _FOLDERS[:2] for n in _BUNDLE))
+_DELIVERED = "bundle/student.onnx"
+_USUAL = ("report.html", "results.json", "predictions.csv", *(f"{f}/{n}" for f in _FOLDERS[:3] for n in _BUNDLE))
+
+
+def _writing_order(name: str) -> tuple[bool, ...]:
+    """A spreadsheet may hold a CSV file open, which should stop the change before it begins.
+
+    The old bundle is then saved before it is touched, and its model goes first, so that a rerun after a kill does not
+    save a mixture over it.
+    """
+    return not name.endswith(".csv"), not name.startswith("previous/"), name != _DELIVERED
+
+
+def _replace(temporary: Path, path: Path) -> None:
+    try:
+        temporary.replace(path)
+    except PermissionError:  # the folder took the temporary file, so it is this one that is held: as on Windows
+        raise KdpipeError(f"{path} cannot be replaced. If another program has it open, close it there.") from None
 
 
 class Outputs:
@@ -33,13 +50,16 @@ class Outputs:
         """Writes `files`, and removes kdpipe's other files from the folders in `replacing`. Returns notes."""
         self.root.mkdir(parents=True, exist_ok=True)
         with FileLock(self.root / ".kdpipe.lock"):
+            ledger, notes = read_json(self.root / OUTPUT_LEDGER), []
+            if previous := self._bundle_replaced_by(files, ledger):
+                files, replacing = files | previous, (*replacing, "previous")
+                notes.append(f"The bundle that this run replaced is now in {self.root / 'previous'}.")
             self.check(tuple(files))
-            ledger = read_json(self.root / OUTPUT_LEDGER)
             wanted = {name: hashlib.sha256(content).hexdigest() for name, content in files.items()}
             stale = [n for n in ledger if n not in files and str(Path(n).parent) in replacing]
             found = {name: file_digest(self.root / name) for name in [*files, *stale] if (self.root / name).is_file()}
-            changed = [name for name in files if found.get(name) != wanted[name]]
-            notes = [self._keep_edit(name) for name in found if found[name] not in (*ledger[name], wanted.get(name))]
+            changed = sorted((name for name in files if found.get(name) != wanted[name]), key=_writing_order)
+            notes += [self._keep_edit(name) for name in found if found[name] not in (*ledger[name], wanted.get(name))]
             # Both versions count as ours until the change is complete, and the disk must take every new file first.
             write_json(self.root / OUTPUT_LEDGER, ledger | {n: [*ledger.get(n, []), wanted[n]] for n in changed})
             staged = {name: (self.root / name).with_name(f".{Path(name).name}{TEMPORARY_SUFFIX}") for name in changed}
@@ -47,7 +67,7 @@ class Outputs:
                 temporary.parent.mkdir(exist_ok=True)
                 write_atomically(temporary, files[name])
             for name, temporary in staged.items():
-                temporary.replace(self.root / name)
+                _replace(temporary, self.root / name)
             for name in stale:
                 (self.root / name).unlink(missing_ok=True)
             for folder in (self.root, *(self.root / name for name in replacing)):
@@ -58,6 +78,16 @@ class Outputs:
             kept = {name: digests for name, digests in ledger.items() if name not in stale}
             write_json(self.root / OUTPUT_LEDGER, kept | {name: [digest] for name, digest in wanted.items()})
         return notes
+
+    def _bundle_replaced_by(self, files: dict[str, bytes], ledger: Json) -> dict[str, bytes]:
+        """The present bundle, under the names that keep it, if `files` hold another model."""
+        model = self.root / _DELIVERED
+        if _DELIVERED not in files or not model.is_file() or model.read_bytes() == files[_DELIVERED]:
+            return {}
+        if file_digest(model) not in ledger.get(_DELIVERED, []):  # an edit, which is kept where it is
+            return {}
+        paths = [self.root / name for name in ledger if name.startswith("bundle/")]
+        return {f"previous/{path.name}": path.read_bytes() for path in paths if path.is_file()}
 
     def _keep_edit(self, name: str) -> str:
         path = self.root / name

@@ -1,4 +1,4 @@
-"""Compares finished runs. Validation accuracy ranks them; test accuracy is only shown."""
+"""Compares finished runs. Validation scores rank them and judge their gates; test scores are only shown."""
 
 import json
 import math
@@ -7,10 +7,24 @@ from collections.abc import Sequence
 
 from kdpipe.errors import some
 from kdpipe.files import Json
+from kdpipe.report import verdict
 from kdpipe.report.table import as_csv
+from kdpipe.specs.model import Gates
 
 PAGE = "comparison.html"
+_COLUMNS: tuple[str, ...]
 _COLUMNS = ("group", "name", "seed", "val", "test", "baseline", "latency_ms", "size_mb", "precision", "passed", "model")
+_COLUMNS += ("val_balanced", "eligible")
+
+
+def _limits(details: Json) -> Json:
+    """Older results list only each gate's outcome."""
+    limits: Json = details.get("limits") or {gate["name"]: gate["limit"] for gate in details["gates"]}
+    return {name: limits.get(name) for name in Gates.model_fields}
+
+
+def _lacks_validation_recall(details: Json) -> bool:
+    return "limits" not in details and any(gate["name"].startswith("min_recall") for gate in details["gates"])
 
 
 def _run(result: Json) -> Json:
@@ -20,12 +34,14 @@ def _run(result: Json) -> Json:
         "name": result["name"],
         "seed": details["variant"]["seed"],
         "val": file["val"]["top1"],
+        "val_balanced": file["val"]["balanced_accuracy"],
         "test": file["top1"] if known else None,
         "baseline": result["accuracy"].get("baseline"),
         "latency_ms": file["latency"]["p50"],
         "size_mb": file["size_mb"],
         "precision": details["precision"],
         "passed": result["status"] == "ok",
+        "eligible": verdict.holds_on_validation(file, _limits(details), details["classes"]),
         "model": result["model"],
     }
 
@@ -50,9 +66,9 @@ def _group(results: list[Json]) -> Json:
         "sweep": stem,
         "student": details["model"],
         "runs": runs,
-        **{key: _spread([run[key] for run in runs]) for key in ("val", "test", "baseline")},
+        **{key: _spread([run[key] for run in runs]) for key in ("val", "val_balanced", "test", "baseline")},
         **{key: statistics.median(run[key] for run in runs) for key in ("latency_ms", "size_mb")},
-        "passed": all(run["passed"] for run in runs),
+        **{key: all(run[key] for run in runs) for key in ("passed", "eligible")},
     }
 
 
@@ -61,14 +77,17 @@ def compare(results: Sequence[Json], unfinished: Sequence[str] = ()) -> Json:
     by_settings: dict[str, list[Json]] = {}
     for result in results:
         by_settings.setdefault(result["details"]["variant"]["settings"], []).append(result)
-    groups = sorted(map(_group, by_settings.values()), key=lambda group: (-group["val"]["mean"], group["latency_ms"]))
+    # Older results do not say. On balanced data the two scores all but agree.
+    unbalanced = any(result["details"].get("unbalanced", True) for result in results)
+    score, score_name = ("val_balanced", "balanced accuracy") if unbalanced else ("val", "accuracy")
+    groups = sorted(map(_group, by_settings.values()), key=lambda group: (-group[score]["mean"], group["latency_ms"]))
     several_sweeps, fastest = len({group["sweep"] for group in groups}) > 1, math.inf
     for group in groups:
         sweep = group.pop("sweep")
         group["name"] = f"{sweep}: {group['name']}" if several_sweeps and sweep != group["name"] else group["name"]
         group["pareto"], fastest = group["latency_ms"] < fastest, min(fastest, group["latency_ms"])
     notes = [f"These did not finish, and are left out: {some(unfinished)}."] if unfinished else []
-    best = next((group for group in groups if group["passed"]), None)
+    best = next((group for group in groups if group["eligible"]), None)
     if len({result["details"]["variant"]["data"] for result in results}) > 1:
         notes, best = [*notes, "The runs have different images or splits, so none is recommended."], None
     elif any("generated" in {stage["name"] for stage in result["stages"]} for result in results):
@@ -78,22 +97,30 @@ def compare(results: Sequence[Json], unfinished: Sequence[str] = ()) -> Json:
         )
     elif best:
         notes.append(
-            f"Recommended: {best['name']}. Of those that meet every gate, it is the best on validation images."
+            f"Recommended: {best['name']}. On validation images, it has the best {score_name} "
+            "of those that meet every gate there."
         )
+        if not best["passed"]:
+            notes.append("It missed a gate on the test images, which take no part in the choice.")
     else:
-        notes.append("None meets every gate with every seed, so none is recommended.")
+        notes.append("None meets every gate on validation images with every seed, so none is recommended.")
+    if older := [result["name"] for result in results if _lacks_validation_recall(result["details"])]:
+        notes.append(f"min_recall is not judged for {some(older)}, whose results lack validation recall. Run again.")
     if len({result["details"]["hardware"] for result in results}) > 1:
         notes.append("The latencies come from different hardware.")
     for group in groups:
         group["recommended"] = group is best
-    return {"groups": groups, "recommended": best and max(best["runs"], key=lambda run: run["val"]), "notes": notes}
+    recommended = best and max(best["runs"], key=lambda run: run[score])
+    return {"groups": groups, "recommended": recommended, "ranked_by": score, "notes": notes}
 
 
 def files(compared: Json, title: str) -> dict[str, bytes]:
     from kdpipe.report.templating import templates
 
     rows = [[(run | {"group": g["name"]})[key] for key in _COLUMNS] for g in compared["groups"] for run in g["runs"]]
-    page = templates.get_template(PAGE).render(compared, title=title, plot=_plot(compared["groups"]))
+    page = templates.get_template(PAGE).render(
+        compared, title=title, plot=_plot(compared["groups"], compared["ranked_by"])
+    )
     return {
         PAGE: page.encode(errors="replace"),
         "comparison.csv": as_csv(_COLUMNS, rows),
@@ -112,7 +139,7 @@ def _axis(values: list[float], least_step: float) -> tuple[list[float], list[tup
     return [(value / step - first) / count for value in values], ticks
 
 
-def _plot(groups: list[Json]) -> Json:
+def _plot(groups: list[Json], score: str) -> Json:
     xs, x_ticks = _axis([group["latency_ms"] for group in groups], 0.001)
-    ys, y_ticks = _axis([100 * group["val"]["mean"] for group in groups], 0.1)
+    ys, y_ticks = _axis([100 * group[score]["mean"] for group in groups], 0.1)
     return {"points": list(zip(xs, ys, groups, strict=True)), "x_ticks": x_ticks, "y_ticks": y_ticks}

@@ -4,6 +4,13 @@ from kdpipe.files import Json
 
 # Below either, a stopwatch's noise could decide, and a rerun might deliver another file.
 _LEAST_SPEED_UP, _LEAST_SAVING_MS = 1.15, 0.2
+_CHANCE_GATE, _FEW_IMAGES = "above_chance", 60
+
+
+def clear_of_chance(classes: int) -> float:
+    """The least balanced accuracy that shows a teacher or a student to have learnt something."""
+    chance = 1 / classes
+    return chance + min(max(chance / 2, 0.02), 0.1)
 
 
 def choose(files: dict[str, Json], int8: Json | None, wanted: bool | str, limits: Json) -> tuple[str, str]:
@@ -32,6 +39,12 @@ def choose(files: dict[str, Json], int8: Json | None, wanted: bool | str, limits
     return "float", f"int8 is accurate enough, but not clearly faster ({times})."
 
 
+def chance_gate(scores: Json, classes: list[str]) -> list[Json]:
+    """No spec asks for this gate, so it is listed only when it is missed."""
+    value, limit = scores["balanced_accuracy"], clear_of_chance(len(classes))
+    return [{"name": _CHANCE_GATE, "limit": round(limit, 4), "value": value, "passed": False}] if value < limit else []
+
+
 def gates(file: Json, limits: Json, classes: list[str]) -> list[Json]:
     results = []
 
@@ -51,13 +64,39 @@ def gates(file: Json, limits: Json, classes: list[str]) -> list[Json]:
     return results
 
 
-def remarks(scores: Json, gain: Json | None, delivered: Json, latency: Json, distilled: bool) -> list[str]:
-    said = [
-        f"Missed {gate['name']}: {'not measured' if gate['value'] is None else format(gate['value'], '.4g')}, "
-        f"and the limit is {gate['limit']:g}."
-        for gate in delivered["gates"]
-        if not gate["passed"]
-    ]
+def holds_on_validation(file: Json, limits: Json, classes: list[str]) -> bool:
+    """Whether every gate holds with validation scores in place of test scores. A class without any is not judged."""
+    val, asked = file["val"], limits["min_recall"]
+    recall = {name: value for name, value in zip(classes, val.get("recall", []), strict=False) if value is not None}
+    wanted = asked if isinstance(asked, dict) else dict.fromkeys(classes, asked)
+    scores = file | {"top1": val["top1"], "recall": list(recall.values())}
+    judged = gates(scores, limits | {"min_recall": {name: wanted.get(name) for name in recall}}, list(recall))
+    return all(gate["passed"] for gate in [*chance_gate(val, classes), *judged])
+
+
+def _missed(gate: Json, data: Json) -> str:
+    if gate["name"] != _CHANCE_GATE:
+        value = "not measured" if gate["value"] is None else format(gate["value"], ".4g")
+        return f"Missed {gate['name']}: {value}, and the limit is {gate['limit']:g}."
+    split = chance_split(data)
+    count, kind = data["images"][split], "validation" if split == "val" else "test"
+    kind = kind if data.get("accuracy_known", True) else "generated"
+    said = (
+        f"The student is at chance: its balanced accuracy on {count} {kind} images is {gate['value']:.1%}, "
+        f"and it must reach {gate['limit']:.1%}. Check distill.lr and distill.epochs."
+    )
+    if split == "val" and count < _FEW_IMAGES:
+        said += " A good student can also miss on so few images: give more in data.val, or raise data.val_fraction."
+    return said
+
+
+def chance_split(data: Json) -> str:
+    """A data-free run's validation images are made to fool the student. Its test images are real, if any are."""
+    return "test" if "accuracy_known" in data else "val"
+
+
+def remarks(scores: Json, gain: Json | None, delivered: Json, latency: Json, distilled: bool, data: Json) -> list[str]:
+    said = [_missed(gate, data) for gate in delivered["gates"] if not gate["passed"]]
     if not delivered["accuracy_known"]:
         said.append(
             f"Accuracy is unknown without test images. The file agrees with the teacher on "

@@ -11,6 +11,7 @@ from kdpipe.files import Json
 from kdpipe.job import Job
 from kdpipe.report import metrics, page, verdict
 from kdpipe.report.table import as_csv
+from kdpipe.specs.recipe import is_unbalanced
 
 
 def _files(job: Job) -> dict[str, tuple[str, Json]]:
@@ -36,7 +37,10 @@ def bundle(job: Job) -> Json:
         if precision != chosen and (precision == "float" or (precision == "int8" and int8 and int8["accurate"]))
     }
     contents = {name: (job.inputs[files[p][0]] / f"{p}.onnx").read_bytes() for name, p in offered.items()}
-    data = job.facts("data")
+    data, delivered = job.facts("data"), measured[chosen]
+    val_logits = np.load(job.inputs[files[chosen][0]] / f"{chosen}-val.npy")
+    delivered["val"] = metrics.scores(val_logits, Images(job.inputs["frames"], "val").labels)
+    gates = verdict.chance_gate(delivered["val"] if verdict.chance_split(data) == "val" else delivered, data["classes"])
     facts = {
         "precision": chosen,
         "why": why,
@@ -47,7 +51,9 @@ def bundle(job: Job) -> Json:
         "on_device": bool(settings["device"]),
         "model": settings["about"]["names"][exported["model"]],
         "accuracy_known": data.get("accuracy_known", True),
-        "gates": verdict.gates(measured[chosen], settings["gates"], data["classes"]),
+        "gates": gates + verdict.gates(delivered, settings["gates"], data["classes"]),
+        "limits": settings["gates"],
+        "unbalanced": any(is_unbalanced(data["counts"][split]) for split in ("train", "val")),
         "confidence": _confidence(job, files[chosen][0], chosen, data),
     }
     card = page.model_card(facts | {"data": data, "about": settings["about"], "interface": settings["interface"]})
@@ -87,7 +93,7 @@ def report(job: Job) -> Json:
     chosen = delivered["files"][delivered["precision"]]
     scores = evaluated["scores"] | {"onnx": chosen}
     latencies = {"teacher": here.get("teacher"), "onnx": chosen["latency"]}
-    said = verdict.remarks(scores, evaluated["gain"], delivered, here, everything["distill"]["distilled"])
+    said = verdict.remarks(scores, evaluated["gain"], delivered, here, everything["distill"]["distilled"], data)
     said += [note for facts in everything.values() for note in facts.get("notes", [])]
     facts = delivered | {
         "accuracy": {role: values["top1"] for role, values in scores.items() if delivered["accuracy_known"]},

@@ -8,6 +8,7 @@ from scipy.optimize import linear_sum_assignment
 from kdpipe.errors import InputError, bullets
 from kdpipe.job import Array
 from kdpipe.report.metrics import quick_scores
+from kdpipe.report.verdict import clear_of_chance
 
 _MOST_CLASSES_TO_MATCH = 2_000
 _CAUSES = {
@@ -22,8 +23,7 @@ _CAUSES = {
 
 
 def is_near_chance(logits: Array, labels: Array) -> bool:
-    chance = 1 / logits.shape[1]
-    return bool(quick_scores(logits, labels)["balanced_accuracy"] < chance + np.clip(chance / 2, 0.02, 0.1))
+    return bool(quick_scores(logits, labels)["balanced_accuracy"] < clear_of_chance(logits.shape[1]))
 
 
 def refuse_near_chance(logits: Array, labels: Array, origin: str) -> None:
