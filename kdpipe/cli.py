@@ -3,6 +3,8 @@
 import json
 import shlex
 import signal
+import subprocess
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -97,7 +99,8 @@ def status(spec: str, as_json: bool, **options: Any) -> int:
 @click.option("--spec", default="spec.json", show_default=True, help="The file to write.")
 def init(folder: str | None, spec: str) -> None:
     """Write a spec for the images in FOLDER or, without one, the quickstart."""
-    print(f"Wrote {starter.init(folder, spec)}. Next: kdpipe run {shlex.quote(spec)}")
+    quoted = subprocess.list2cmdline([spec]) if sys.platform == "win32" else shlex.quote(spec)
+    print(f"Wrote {starter.init(folder, spec)}. Next: kdpipe run {quoted}")
 
 
 @kdpipe.command()

@@ -18,7 +18,6 @@ import torch
 from helpers import built, checkpoints, facts_of, is_alive, ran, start, wait_for, write_spec
 from safetensors.torch import load_file
 
-from kdpipe.errors import InputError
 from kdpipe.job import Job, Team
 from kdpipe.pipeline import scheduler
 from kdpipe.pipeline.builder import Builder
@@ -27,6 +26,7 @@ from kdpipe.pipeline.resources import Resources
 from kdpipe.pipeline.store import Store
 
 OFTEN = {"KDPIPE_CHECKPOINT_SECONDS": "0.05"}
+AS_ON_WINDOWS = {"USE_LIBUV": "0"}
 
 
 def free_port():
@@ -94,7 +94,8 @@ def test_two_workers_survive_a_death_and_a_restart_with_the_same_models(session,
         assert Path(theirs["model"]).read_bytes() == own.model.read_bytes()
 
 
-def test_an_absent_scheduler_is_named(session, project):
+def test_an_absent_scheduler_is_named(session, project, monkeypatch):
+    monkeypatch.setattr(scheduler, "_RESTART_SECONDS", 0.5)
     result = session.run(write_spec(project, seed=7), scheduler=f"http://127.0.0.1:{free_port()}")
     assert result.status == "invalid" and "No luigid answers" in result.error
 
@@ -107,8 +108,13 @@ def test_a_scheduler_that_is_away_between_two_builds_is_not_called_absent(luigid
     scheduler.build([], seen, 1)
     luigid.kill()
     scheduler.build([], seen, 1)
-    with pytest.raises(InputError, match="No luigid answers"):
+    restart = threading.Timer(0.5, luigid.start)
+    restart.start()
+    try:
         scheduler.build([], late, 1)
+    finally:
+        restart.join()
+    assert late.scheduler_found
 
 
 def weights(folder, result):
@@ -134,7 +140,7 @@ def test_two_ranks_follow_one_processs_gradients_and_resume_exactly_after_one_di
     torch.testing.assert_close(undisturbed, weights(alone, one), atol=1e-4, rtol=1e-3)
 
     shutil.rmtree(built(project, two, "distill"))
-    process = start("run", spec, "--devices", 2, "--until", "distill", cwd=project, env=OFTEN)
+    process = start("run", spec, "--devices", 2, "--until", "distill", cwd=project, env=OFTEN | AS_ON_WINDOWS)
     wait_for(lambda: checkpoints(project, "distill"))
     children = psutil.Process(process.pid).children(recursive=True)
     next(child for child in children if child.environ().get("RANK") == "1").kill()

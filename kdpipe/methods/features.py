@@ -11,10 +11,17 @@ from kdpipe.models.layers import Layer
 _MOST_TIMES_THE_MEDIAN = 3
 
 
+def average_pool(maps: Tensor, size: tuple[int, int]) -> Tensor:
+    """Adaptive average pooling. MPS has it only for sizes that divide evenly."""
+    if maps.is_mps and (maps.shape[-2] % size[0] or maps.shape[-1] % size[1]):
+        return F.adaptive_avg_pool2d(maps.cpu(), size).to(maps.device)
+    return F.adaptive_avg_pool2d(maps, size)
+
+
 def same_size(first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
     """The larger map is average-pooled to the smaller."""
     size = (min(first.shape[2], second.shape[2]), min(first.shape[3], second.shape[3]))
-    first, second = (m if m.shape[2:] == size else F.adaptive_avg_pool2d(m, size) for m in (first, second))
+    first, second = (m if m.shape[2:] == size else average_pool(m, size) for m in (first, second))
     return first, second
 
 

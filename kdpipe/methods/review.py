@@ -6,7 +6,7 @@ from torch.nn import functional as F
 
 from kdpipe.data.batch import Batch
 from kdpipe.methods.base import Losses, warm_up
-from kdpipe.methods.features import FeatureMethod, same_size
+from kdpipe.methods.features import FeatureMethod, average_pool, same_size
 
 _STRENGTH = 5
 _WIDEST = 512
@@ -15,7 +15,7 @@ _WIDEST = 512
 def level_loss(student: Tensor, teacher: Tensor) -> Tensor:
     """A weighted mean of the squared error at full size, and pooled to the sides 4, 2 and 1."""
     gap = torch.sub(*same_size(student, teacher))
-    scales = [gap, *(F.adaptive_avg_pool2d(gap, side) for side in (4, 2, 1) if side < gap.shape[2])]
+    scales = [gap, *(average_pool(gap, (side, side)) for side in (4, 2, 1) if side < gap.shape[2])]
     errors = torch.stack([scale.square().mean() / 2**number for number, scale in enumerate(scales)])
     return errors.sum() / (2 - 0.5 ** (len(scales) - 1))
 

@@ -62,6 +62,7 @@ class Builder:
         self.forced: set[str] = set()
         self.scheduler_found = False
         """A central scheduler that has answered once is waited for when it goes away."""
+        self.scheduler_first_asked: float | None = None
         self._present: set[str] = set()
         self._orders: dict[str, list[Order]] = {}
         self._idle: queue.LifoQueue[int] = queue.LifoQueue()

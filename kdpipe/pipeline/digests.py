@@ -3,6 +3,7 @@
 import contextlib
 import os
 import stat
+import sys
 import time
 from pathlib import Path
 
@@ -10,6 +11,8 @@ from kdpipe import limits
 from kdpipe.files import file_digest, read_json, write_json
 
 _SETTLED_SECONDS = 2  # within a coarse clock's tick, a second edit would leave the times as they are
+# On Windows st_ctime is the time of creation, so the times cannot show that a file is untouched.
+_HAS_CHANGE_TIME = sys.platform != "win32"
 
 
 def signature(status: os.stat_result) -> str:
@@ -30,12 +33,12 @@ class Digests:
             if not stat.S_ISREG(status.st_mode) or (limit and status.st_size > limit):
                 return "unreadable"
             seen, _, digest = str(self._known.get(name)).rpartition("=")
-            if seen == signature(status):
+            if _HAS_CHANGE_TIME and seen == signature(status):
                 return digest
             digest = file_digest(name)
         except (OSError, ValueError):
             return "unreadable"
-        if time.time() - status.st_ctime > _SETTLED_SECONDS:
+        if _HAS_CHANGE_TIME and time.time() - status.st_ctime > _SETTLED_SECONDS:
             self._known[name], self._changed = f"{signature(status)}={digest}", True
         return digest
 

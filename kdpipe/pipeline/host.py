@@ -52,7 +52,8 @@ class Host:
 
     def _send(self, line: str) -> None:
         assert self._process and self._process.stdin
-        with contextlib.suppress(BrokenPipeError):  # its silence is reported instead
+        # A dead process's silence is reported instead. Its pipe raises EPIPE, or on Windows EINVAL.
+        with contextlib.suppress(OSError):
             print(line, file=self._process.stdin, flush=True)
 
     def interrupt(self) -> None:
@@ -69,7 +70,7 @@ class Host:
             process, self._process, self._busy = self._process, None, False
         if process:
             process.kill()
-            with contextlib.suppress(BrokenPipeError), process:
+            with contextlib.suppress(OSError), process:
                 pass
 
 

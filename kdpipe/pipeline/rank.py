@@ -5,6 +5,7 @@ import sys
 import threading
 from collections.abc import Callable
 from datetime import timedelta
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -47,7 +48,11 @@ def _end_with_the_parent() -> None:
 def launch() -> None:
     """torchrun, with the command's arguments."""
     from torch.distributed import run
+    from torch.distributed.elastic.rendezvous import static_tcp_rendezvous
 
+    if os.environ.get("USE_LIBUV") == "0":  # the ranks heed this, but the launcher's own store does not
+        names = vars(static_tcp_rendezvous)
+        names["TCPStore"] = partial(names["TCPStore"], use_libuv=False)
     _end_with_the_parent()
     run.main()
 

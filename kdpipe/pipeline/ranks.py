@@ -34,6 +34,8 @@ def _launch(path: Path, request: Json, node: int, stdout: int | None) -> "subpro
     environment = os.environ | ENVIRONMENT | {"PYTHONPATH": paths, "PYTHONSAFEPATH": "1", "OMP_NUM_THREADS": threads}
     if host == "127.0.0.1" and sys.platform == "linux":
         environment["GLOO_SOCKET_IFNAME"] = "lo"
+    if sys.platform == "win32":  # torch is built without libuv there
+        environment["USE_LIBUV"] = "0"
     command += ["-m", "kdpipe.pipeline.rank", str(path)]
     return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=stdout, text=True, env=environment)
 

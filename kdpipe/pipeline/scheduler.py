@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from kdpipe.pipeline.task import StageTask
 
 _POLL_SECONDS, _RENEW_SECONDS, _PATIENCE_SECONDS = 0.25, 5, 600
+_RESTART_SECONDS = 20
 _CONFIGURATION = {
     "core": {"rpc_retry_attempts": "1", "rpc_retry_wait": "0", "rpc_connect_timeout": "10"},
     "worker": {"no_install_shutdown_handler": "true", "send_failure_email": "false", "check_unfulfilled_deps": "false"},
@@ -73,18 +74,14 @@ def build(stages: Sequence[Stage], builder: Builder, workers: int) -> None:
         from luigi.rpc import RemoteScheduler
         from luigi.scheduler import Scheduler
 
-        from kdpipe.pipeline.task import UNREACHABLE, tasks_for
+        from kdpipe.pipeline.task import tasks_for
 
         tasks = tasks_for(stages, builder, timed_last=bool(url) or workers > 1)
         schedulers: list[Any] = (
             [RemoteScheduler(url) for _ in range(workers)] if url else [_OneAtATime(Scheduler())] * workers
         )
-        if url and not builder.scheduler_found:
-            try:
-                schedulers[0].resource_list()
-            except (*UNREACHABLE, ValueError, KeyError):
-                raise InputError(f"No luigid answers at {url}. docs/scaling.md shows how to start one.") from None
-            builder.scheduler_found = True
+        if url:
+            _find(schedulers[0], builder, url)
         with ThreadPoolExecutor(workers) as threads:
             try:
                 running = {threads.submit(_work, tasks, builder, scheduler, url) for scheduler in schedulers}
@@ -95,6 +92,23 @@ def build(stages: Sequence[Stage], builder: Builder, workers: int) -> None:
             except BaseException:
                 builder.interrupt()
                 raise
+
+
+def _find(scheduler: Any, builder: Builder, url: str) -> None:
+    """A wrong address looks just like a scheduler that is restarting, so each command allows time for one restart."""
+    from kdpipe.pipeline.task import UNREACHABLE
+
+    while not builder.scheduler_found:
+        try:
+            scheduler.resource_list()
+            builder.scheduler_found = True
+        except (*UNREACHABLE, ValueError, KeyError):
+            if builder.scheduler_first_asked is None:
+                builder.scheduler_first_asked = time.monotonic()
+                builder.display.say(f"The scheduler at {url} does not answer. Waiting {_RESTART_SECONDS} s for it.")
+            if time.monotonic() - builder.scheduler_first_asked >= _RESTART_SECONDS:
+                raise InputError(f"No luigid answers at {url}. docs/scaling.md shows how to start one.") from None
+            time.sleep(_POLL_SECONDS)
 
 
 def _work(tasks: list["StageTask"], builder: Builder, scheduler: Any, url: str | None) -> None:

@@ -13,7 +13,7 @@ from kdpipe.errors import InputError
 from kdpipe.files import Json
 from kdpipe.job import Job
 from kdpipe.models.network import Network
-from kdpipe.training import depthwise
+from kdpipe.training import depthwise, mps
 
 ModuleT = TypeVar("ModuleT", bound=nn.Module)
 _THREADS = torch.get_num_threads()
@@ -64,8 +64,11 @@ class Machine:
         return torch.autocast(self.device.type, torch.bfloat16, enabled=self.bfloat16)
 
     def place(self, module: ModuleT) -> ModuleT:
-        """Moves a module here, with channels last if its code allows that."""
+        """Moves a module here, with channels last if its code and the device allow that."""
         module.to(self.device)
+        if self.device.type == "mps":
+            mps.adapt(module)
+            return module
         for part in module.modules():
             if self.device.type == "cpu" and depthwise.suits(part):
                 part.__class__ = depthwise.DepthwiseConv
