@@ -50,6 +50,7 @@ def run(result: Result) -> None:
         for role, score in details["scores"].items():
             size = f"{score['size_mb']:.2f} MB" if "size_mb" in score else ""
             name = f"onnx ({details['precision']})" if role == "onnx" else role
+            name += " (may be inflated)" if score.get("may_be_inflated") else ""
             time = f"{latency[role]:.2f} ms" if role in latency else ""
             rows.append((name, f"{score['top1']:.1%}", f"{score['balanced_accuracy']:.1%}", time, size))
         print()

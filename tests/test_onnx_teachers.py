@@ -106,7 +106,8 @@ def test_a_teacher_that_may_have_seen_the_test_images_is_marked(session, project
     write(project / "t.onnx", [], {"z": FLOAT})
     result = session.run(write_spec(project, {"model": "t.onnx"}))
     assert "bgr" not in facts_of(project, result, "teacher")["blueprint"]
-    assert "may be inflated" in " ".join(result.notes) and "may be inflated" in result.report.read_text()
+    assert "may be inflated" in " ".join(result.notes) and "teacher (may be inflated)" in result.report.read_text()
+    assert result.details["scores"]["teacher"]["may_be_inflated"]
     photos(project / "unseen", 3, start=100)
     result = session.run(write_spec(project, {"model": "t.onnx"}, data={"test": "unseen"}), until="teacher_test")
     assert facts_of(project, result, "teacher_test") == {}

@@ -38,6 +38,7 @@ class Interface:
     opset: int
     input: str
     batch: int | None
+    pixel_range: list[float] | None = None
 
     @classmethod
     def unnamed(cls, classes: int, settings: Json) -> "Interface":
@@ -95,6 +96,8 @@ def export(network: Network, interface: Interface, temperature: float = 1.0, fol
         "fit": interface.fit,
         "architecture": architecture(network.blueprint.model, network.blueprint.size, "float"),
     }
+    if interface.pixel_range:
+        metadata["pixel_range"] = json.dumps(interface.pixel_range)
     onnx.helper.set_model_props(model, metadata)
     return finish(model, interface.opset)
 

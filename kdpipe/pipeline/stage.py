@@ -32,7 +32,21 @@ STAGE_NAMES = (
     "report",
 )
 # Raise a task's revision when the same settings come to give another result. Every task starts at 1.
-REVISIONS = {"data:main": 2, "data:extra": 2}
+REVISIONS = dict.fromkeys(
+    [
+        "data:main",
+        "data:extra",
+        "resolve:models",
+        "resolve:method",
+        "teacher:from_file",
+        "export:export",
+        "export:latency",
+        "budget:time_candidates",
+        "deliver:bundle",
+        "deliver:report",
+    ],
+    2,
+)
 
 
 def kind_of(name: str) -> str:

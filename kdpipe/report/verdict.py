@@ -109,7 +109,8 @@ def remarks(scores: Json, gain: Json | None, delivered: Json, latency: Json, dis
             said.append(f"Distilling did not help: {size}.")
         else:
             said.append(f"Distilling gave {size}{'' if gain['low'] > 0 else ', which could be chance'}.")
-        if "teacher" in scores and scores["teacher"]["top1"] <= scores["baseline"]["top1"]:
+        fairly_scored = "teacher" in scores and not scores["teacher"].get("may_be_inflated")
+        if fairly_scored and scores["teacher"]["top1"] <= scores["baseline"]["top1"]:
             said.append(
                 "The teacher is no better than the baseline, so it has little to teach. Try a stronger teacher."
             )

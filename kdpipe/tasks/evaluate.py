@@ -25,5 +25,7 @@ def evaluate(job: Job) -> Json:
     scores = {role: metrics.scores(values, test.labels) for role, values in logits.items()}
     for role in logits.keys() - {"teacher"} if "teacher" in logits else ():
         scores[role]["agreement"] = metrics.agreement(logits[role], logits["teacher"])
+    if any(job.facts(name).get("may_have_seen_test") for name in job.inputs):
+        scores["teacher"]["may_be_inflated"] = True
     gain = metrics.gain(logits["student"], logits["baseline"], test.labels) if "baseline" in logits else None
     return {"scores": scores, "gain": gain}

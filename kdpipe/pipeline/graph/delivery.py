@@ -35,11 +35,11 @@ def plan(graph: Graph) -> None:
         add("quantize", "export:quantize", settings, inputs, 20_000)
     teachers = {f"teacher{suffix}": graph.final_teacher(suffix) for suffix in graph.members}
     add("latency", "export:latency", timing_conditions(), graph.named("export", "quantize") | teachers, 5_000)
-    licences = {name: graph.about(role)["licence"] for role, name in graph.model_names.items()}
+    licences = {name: terms for role, name in graph.model_names.items() if (terms := graph.about(role)["licence"])}
     names = {
         graph.about(role)["blueprint"]["model"]: graph.model_names[role] for role in ("student", *graph.companions)
     }
-    card = {"names": names, "size": size, "licences": {k: v for k, v in licences.items() if v}}
+    card = {"names": names, "size": size, "licences": licences}
     settings = {"gates": spec.gates.model_dump(), "int8": export.int8, "device": graph.device}
     settings |= {"about": card, "interface": graph.interface}
     inputs = graph.named("export", "quantize", "latency", data=data, frames=frames)

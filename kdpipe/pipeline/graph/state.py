@@ -148,7 +148,10 @@ class Graph:
 
     @property
     def interface(self) -> Json:
-        return self.asked_interface | {"channels": self.channels}
+        pixel_range = self.facts.get("data", {}).get("pixel_range")
+        return (
+            self.asked_interface | {"channels": self.channels} | ({"pixel_range": pixel_range} if pixel_range else {})
+        )
 
     def add_training(
         self,
