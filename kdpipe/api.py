@@ -4,18 +4,18 @@ import tempfile
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
-from kdpipe.data import notes
+from kdpipe.driver.command import Command
 from kdpipe.errors import InputError, KdpipeError, did_you_mean
+from kdpipe.facts.data import DataFacts
 from kdpipe.files import PathLike, absolute
 from kdpipe.pipeline import cleanup
 from kdpipe.pipeline.builder import Builder
-from kdpipe.pipeline.command import Command
 from kdpipe.pipeline.display import Display
-from kdpipe.pipeline.graph.data import unlabeled_names
 from kdpipe.pipeline.host import Host
 from kdpipe.pipeline.resources import Resources
-from kdpipe.pipeline.stage import STAGE_NAMES, kind_of
+from kdpipe.pipeline.stage import STAGE_NAMES, unnumbered
 from kdpipe.pipeline.store import Store
+from kdpipe.record import to_json
 from kdpipe.results import Result
 from kdpipe.specs.load import SpecSource, load
 
@@ -55,7 +55,7 @@ class Session:
         force = [force] if isinstance(force, str) else force
         try:
             for name in filter(None, [until, *force]):
-                if kind_of(name) not in STAGE_NAMES:
+                if unnumbered(name) not in STAGE_NAMES:
                     raise InputError(f'There is no stage "{name}".{did_you_mean(name, STAGE_NAMES)}')
             curves = absolute(tensorboard) if tensorboard else None
             resources = Resources(workers, scheduler, devices, nodes, master, curves)
@@ -97,17 +97,21 @@ class Session:
             command = self._command(given, folder, overrides, self._hosts[:1], Resources())
             if not ((data := command.project.cells[""].data).path or data.test):
                 raise InputError("This spec names no images.")
-            result, graph = command.plan(until="data"), command.runs[0].graph
-            unlabeled = unlabeled_names(graph) if result.status == "ok" and data.path else []
-        if result.status == "interrupted":
-            raise KeyboardInterrupt
-        if result.error:
-            raise (InputError if result.status == "invalid" else KdpipeError)(result.error)
+            result, run = command.plan(until="data"), command.runs[0]
+            if result.status == "interrupted":
+                raise KeyboardInterrupt
+            if result.error:
+                raise (InputError if result.status == "invalid" else KdpipeError)(result.error)
+            facts, listed = run.stages["data"].facts, run.remarks.listed
+        assert listed and isinstance(facts, DataFacts)
         shown = ("classes", "counts", "images", "cut", "sizes", "pixel_range", "unreadable", "leaks", "conflicts")
-        facts = {key: graph.facts["data"][key] for key in shown}
-        problems = result.notes + ([notes.unlabeled(unlabeled)] if unlabeled else [])
-        accounts = {"unlabeled": unlabeled, "left_out": graph.sources.left_out, "problems": problems}
-        return {"kind": graph.sources.kind, **facts, **accounts}
+        accounts = {"unlabeled": listed.unlabeled_names + facts.unlabeled, "left_out": listed.left_out}
+        return {
+            "kind": listed.kind,
+            **{key: to_json(getattr(facts, key)) for key in shown},
+            **accounts,
+            "problems": result.notes,
+        }
 
 
 def run(spec: SpecSource, *, progress: bool = True, **options: Any) -> Result:

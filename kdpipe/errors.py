@@ -37,11 +37,15 @@ OUT_OF_MEMORY = "Out of memory. Close other programs, or lower batch_size or dat
 _MEMORY_SIGNS = ("out of memory", "allocate memory", "bad_alloc", "could not create a primitive")
 
 
+def is_out_of_memory(error: BaseException) -> bool:
+    return isinstance(error, MemoryError) or any(sign in str(error).lower() for sign in _MEMORY_SIGNS)
+
+
 def explain(error: BaseException) -> str:
     """One message for any exception, with the remedy where the cause is the machine."""
     if isinstance(error, KdpipeError):
         return str(error)
-    if isinstance(error, MemoryError) or any(sign in str(error).lower() for sign in _MEMORY_SIGNS):
+    if is_out_of_memory(error):
         return OUT_OF_MEMORY
     if isinstance(error, OSError):
         where = f" ({error.filename})" if error.filename else ""

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from kdpipe.driver.outputs import Outputs
 from kdpipe.errors import InputError
 from kdpipe.files import Json, PathLike, absolute, read_json
-from kdpipe.pipeline.outputs import Outputs
 from kdpipe.report import comparison
 from kdpipe.specs.load import load
 

@@ -1,5 +1,7 @@
 """What a stage's code is given: its settings, its inputs, a place to write, and ways to resume."""
 
+import contextlib
+import json
 import math
 import os
 import threading
@@ -9,16 +11,21 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Generic
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
+from typing_extensions import TypeVar
 
 from kdpipe.errors import KdpipeError
+from kdpipe.facts.training import Epoch
 from kdpipe.files import Json, file_digest, read_json, require_space, write_json
+from kdpipe.record import from_json, to_json
 
 Array = NDArray[Any]
 T = TypeVar("T")
+Settings_co = TypeVar("Settings_co", covariant=True, default=object)
+Inputs_co = TypeVar("Inputs_co", covariant=True, default=object)
 
 
 class Team:
@@ -39,25 +46,22 @@ ALONE = Team()
 
 
 @dataclass
-class Job:
+class Job(Generic[Settings_co, Inputs_co]):
     out: Path
     """Everything left here is published."""
     scratch: Path
     """Kept between attempts, and dropped on success."""
-    settings: Json = field(default_factory=dict)
-    inputs: dict[str, Path] = field(default_factory=dict)
+    settings: Settings_co
+    inputs: Inputs_co
     files: dict[str, str] = field(default_factory=dict)
     """The user's files, by the digest under which the settings name them."""
-    context: Json = field(default_factory=dict)
-    """What the stage needs and its key leaves out, such as where the images are."""
+    slot: tuple[int, int] = (0, 1)
+    """Which of how many processes that share this machine."""
     progress: Callable[[str, int, int], None] = lambda label, done, total: None
-    curves: Callable[[list[Json]], None] = lambda history: None
+    curves: Callable[[list[Epoch]], None] = lambda history: None
     team: Team = ALONE
     stopping: threading.Event = field(default_factory=threading.Event)
     _saved_at: float = field(default_factory=time.monotonic)
-
-    def facts(self, name: str) -> Json:
-        return read_json(self.inputs[name] / "facts.json")
 
     def file(self, digest: str) -> Path:
         path = Path(self.files[digest])
@@ -75,14 +79,15 @@ class Job:
         if stopping:
             raise KeyboardInterrupt
 
-    def once(self, name: str, compute: Callable[[], Json]) -> Json:
+    def once(self, name: str, kind: type[T], compute: Callable[[], T]) -> T:
         """A step's result, computed by the first attempt that gets this far."""
         path = self.scratch / f"{name}.json"
 
-        def known() -> Json:
-            if not read_json(path):
-                write_json(path, compute())
-            return read_json(path)
+        def known() -> T:
+            with contextlib.suppress(OSError, ValueError):
+                return from_json(kind, json.loads(path.read_bytes()))
+            write_json(path, to_json(result := compute()))
+            return result
 
         return self.team.share(known)
 
@@ -105,8 +110,8 @@ class Job:
         def blocks() -> Iterator[bytes]:
             for first in range(state.get("rows", 0), total, stride):
                 start = first + chunk * self.team.rank
-                own = np.asarray(compute(start, min(start + chunk, total)) if start < total else [], dtype)
-                yield from filter(None, self.team.gather(own.tobytes()))
+                part = np.asarray(compute(start, min(start + chunk, total)) if start < total else [], dtype)
+                yield from filter(None, self.team.gather(part.tobytes()))
 
         if self.team.rank:
             deque(blocks(), maxlen=0)

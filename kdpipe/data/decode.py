@@ -16,8 +16,9 @@ from kdpipe.data.items import Item
 from kdpipe.data.listing import is_usual
 from kdpipe.device.predict import as_shown, deep_values, is_deep, orientation, prepare, scaled
 from kdpipe.errors import KdpipeError
-from kdpipe.files import Json
+from kdpipe.facts.data import Sizes
 from kdpipe.job import Array, Job
+from kdpipe.record import Record
 
 Shape = tuple[int, int, int]
 _HUGE_PIXELS = 30_000_000
@@ -27,6 +28,11 @@ _one_huge_image = threading.Lock()
 
 class UnreadableError(Exception):
     pass
+
+
+class Survey(Record):
+    sizes: Sizes
+    pixel_range: list[float] | None
 
 
 @contextmanager
@@ -39,7 +45,7 @@ def _reading() -> Iterator[None]:
         raise UnreadableError(getattr(error, "strerror", None) or str(error)) from None
 
 
-def survey(items: Sequence[Item], job: Job) -> Json:
+def survey(items: Sequence[Item], pixel_range: list[float] | None, job: Job) -> Survey:
     """Sizes and colour, from the headers alone, and the range of any images of more than 8 bits."""
     heights, widths, grey, deep = [], [], True, []
     for done, item in enumerate(items):
@@ -57,15 +63,11 @@ def survey(items: Sequence[Item], job: Job) -> Json:
         heights.append(height)
         widths.append(width)
     sizes = list(zip(heights, widths, strict=True)) or [(8, 8)]
-    return {
-        "sizes": {
-            "median": [statistics.median_low(side) for side in zip(*sizes, strict=True)],
-            "smallest": min(sizes, key=lambda size: size[0] * size[1]),
-            "largest": max(sizes, key=lambda size: size[0] * size[1]),
-            "channels": 1 if grey else 3,
-        },
-        "pixel_range": job.settings.get("pixel_range") or depth.pixel_range(_deep_values(deep)),
-    }
+    median = [statistics.median_low(side) for side in zip(*sizes, strict=True)]
+    smallest, largest = (list(pick(sizes, key=lambda size: size[0] * size[1])) for pick in (min, max))
+    return Survey(
+        Sizes(median, smallest, largest, 1 if grey else 3), pixel_range or depth.pixel_range(_deep_values(deep))
+    )
 
 
 def _deep_values(items: Sequence[Item]) -> Iterator[Array]:

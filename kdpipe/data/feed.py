@@ -11,9 +11,10 @@ from torch import Tensor
 
 from kdpipe.data.batch import Batch
 from kdpipe.data.images import Images, occurrences
-from kdpipe.data.views import Augmentation, Views, upload
+from kdpipe.data.views import Views, upload
+from kdpipe.facts.data import Augmentation
 from kdpipe.job import ALONE, Array, Team
-from kdpipe.specs.recipe import is_unbalanced
+from kdpipe.recipe.data import is_unbalanced
 
 _MOST_BACKDROP = 0.6
 _MOST_REPEATS = 10
@@ -66,8 +67,8 @@ class Feed:
         return rows, (epoch + repeat) % self.stored_views if self.stored_views else epoch + 100_001 * repeat
 
     def batch(self, epoch: int, step: int) -> Batch:
-        own = slice(step * self.batch_size + self.team.rank, (step + 1) * self.batch_size, self.team.size)
-        rows, numbers = (part[own] for part in self._epoch(epoch))
+        part = slice(step * self.batch_size + self.team.rank, (step + 1) * self.batch_size, self.team.size)
+        rows, numbers = (each[part] for each in self._epoch(epoch))
         # A single view would show each image from one side only, so its mirror image borrows its outputs.
         seed, turns = 0 if self.stored_views else self.seed + 1, epoch if self.stored_views == 1 else 0
         views = Views(self._pixels(rows), self.augmentation, rows, numbers, seed, turns)

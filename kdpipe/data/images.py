@@ -9,6 +9,8 @@ import numpy as np
 from kdpipe.data.listing import SPLITS
 from kdpipe.job import Array
 
+INDEX = np.dtype([("position", "<i4"), ("label", "<i4"), ("split", "u1")])
+
 
 class Records:
     """The decoded images, read without keeping them resident."""
@@ -47,11 +49,14 @@ class Images:
 
     def pixels(self, rows: Array | slice = slice(None)) -> Array:
         """uint8, [rows, height, width, channels]."""
-        positions, own = self.positions[rows], self.labels[rows] >= 0
-        if own.all():
+        positions, is_labelled = self.positions[rows], self.labels[rows] >= 0
+        if is_labelled.all():
             return self._records[0].read(positions)
         pixels = np.empty((len(positions), *self.shape), np.uint8)
-        pixels[own], pixels[~own] = self._records[0].read(positions[own]), self._records[1].read(positions[~own])
+        pixels[is_labelled], pixels[~is_labelled] = (
+            self._records[0].read(positions[is_labelled]),
+            self._records[1].read(positions[~is_labelled]),
+        )
         return pixels
 
     def first(self, count: int) -> "Images":

@@ -12,14 +12,14 @@ from kdpipe.data.items import Item, file_item
 from kdpipe.data.labels import spellings
 from kdpipe.data.listing import IGNORED, UNLABELED, WHOLE_SPLIT, Entry, short_name, standing_for
 from kdpipe.errors import InputError, some
-from kdpipe.files import Json
+from kdpipe.facts.data import Source
 from kdpipe.specs.data import Data
 
 _DAMAGE = (ValueError, TypeError, OSError, EOFError, IndexError, struct.error, zlib.error, zipfile.BadZipFile)
 
 
 @dataclass(frozen=True)
-class Source:
+class Contents:
     items: list[Item]
     """In the listing's order."""
     unlabeled: list[str]
@@ -27,44 +27,45 @@ class Source:
     remarks: list[str]
 
 
-def read_source(source: Json) -> Source:
-    """`source["keep"]` asks for the "labelled", the "unlabeled" or the "test" images."""
+def read_source(source: Source) -> Contents:
     remarks: list[str] = []
-    items = [replace(item, name=short_name(item.name, source["root"])) for item in _items(source, remarks)]
+    items = [replace(item, name=short_name(item.name, source.root)) for item in _items(source, remarks)]
     if ignored := [item.name for item in items if item.split == IGNORED]:
         remarks.append(notes.left_out("rows of other splits", ignored))
     items = [item for item in items if item.split != IGNORED]
     unlabeled = [replace(item, label="", split="") for item in items if not item.label or item.split == UNLABELED]
-    if source["keep"] == "unlabeled":
-        return Source(unlabeled, [], [])
+    if source.keep == "unlabeled":
+        return Contents(unlabeled, [], [])
     items = [item for item in items if item.label and item.split != UNLABELED]
-    if source["keep"] == "test":
+    if source.keep == "test":
         items = [replace(item, split="test") for item in items if item.split in ("", "test")]
     names = spellings(item.label for item in items)
     if merged := [f'{_shown(label)} as "{name}"' for label, name in sorted(names.items()) if label != name]:
         remarks.append(f"Letter case, spacing and invisible characters make no class. Read {some(merged)}.")
         items = [replace(item, label=names[item.label]) for item in items]
-    return Source(items, [item.name for item in unlabeled], list(dict.fromkeys(remarks)))
+    return Contents(items, [item.name for item in unlabeled], list(dict.fromkeys(remarks)))
 
 
 def _shown(label: str) -> str:
     return '"' + "".join(letter if letter.isprintable() else f"<U+{ord(letter):04X}>" for letter in label) + '"'
 
 
-def _items(source: Json, remarks: list[str]) -> list[Item]:
-    entries = [Entry(*row[1:]) for row in source["entries"]]
+def _items(source: Source, remarks: list[str]) -> list[Item]:
+    entries = [Entry(*row[1:]) for row in source.rows]
     items: list[Item] = []
     given: dict[str, list[Item]] = defaultdict(list)
-    for entry, (digest, *_) in zip(entries, source["entries"], strict=True):
+    for entry, (digest, *_) in zip(entries, source.rows, strict=True):
         try:
             if entry.format == "image":
                 items.append(file_item(entry, digest))
             elif entry.format == "npz":
-                items += arrays.read_npz(entry, source["keep"] == "test")
+                items += arrays.read_npz(entry, source.keep == "test")
             elif entry.format == "parquet":
                 from kdpipe.data.parquet import read_parquet
 
-                found = read_parquet(entry, Data(**source["reading"]), remarks)
+                found = read_parquet(
+                    entry, Data(columns=source.columns, splits=source.splits, multi_label=source.multi_label), remarks
+                )
                 (given[entry.split] if entry.label == WHOLE_SPLIT else items).extend(found)
             elif not entry.label:
                 items += (arrays.read_idx if entry.format == "idx" else arrays.read_cifar)(entry, entries)

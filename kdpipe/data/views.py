@@ -1,26 +1,17 @@
 """Augmented views. A view is a pure function of (seed, view number, row), so it can be made again exactly."""
 
-from dataclasses import dataclass
-
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from kdpipe.facts.data import Augmentation
 from kdpipe.job import Array
-from kdpipe.specs.recipe import TINY_SIDE
+from kdpipe.recipe.data import TINY_SIDE
 
 _LOG_ASPECT = np.log(4 / 3)
 _SMALLEST_CROP = 0.35  # of the frame's area
 _COLOUR_CHANGE = 0.2
-
-
-@dataclass(frozen=True)
-class Augmentation:
-    crop: bool = False
-    horizontal: bool = False
-    vertical: bool = False
-    colour: bool = False
 
 
 PLAIN = Augmentation()

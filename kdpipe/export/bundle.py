@@ -21,6 +21,8 @@ def write_bundle(folder: Path, models: dict[str, bytes]) -> dict[str, str]:
     references = {}
     for name, content in models.items():
         (folder / name).write_bytes(content)
+        if not name.endswith(".onnx"):  # predict.py runs no other
+            continue
         model = predict.Classifier(content, threads=1)
         logits = model.run(model.synthetic_frames(), "logits")
         share = _TOLERANCES[model.metadata["architecture"].rpartition(" ")[2]]
@@ -32,4 +34,4 @@ def write_bundle(folder: Path, models: dict[str, bytes]) -> dict[str, str]:
     (folder / "reference.json").write_text(json.dumps(references))
     (folder / "labels.txt").write_bytes("".join(f"{label}\n" for label in model.labels).encode())
     copy_script(folder)
-    return {name: str(reference["sha256"]) for name, reference in references.items()}
+    return {name: hashlib.sha256(content).hexdigest() for name, content in models.items()}

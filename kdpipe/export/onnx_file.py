@@ -1,49 +1,23 @@
 """Writes a network as one self-contained ONNX file, and checks the file itself."""
 
-import io
 import json
 import math
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 
 import numpy as np
 import onnx
 import torch
 from torch import Tensor, nn
 
-from kdpipe.device.predict import Classifier
-from kdpipe.errors import KdpipeError
-from kdpipe.files import Json
+from kdpipe.export.formats import Deliverable
+from kdpipe.export.tracing import ExportError, trace
 from kdpipe.job import Array
 from kdpipe.models.folding import folded
 from kdpipe.models.network import Network
 from kdpipe.specs.catalog import architecture
 
 _NEWEST_IR = 9  # of ONNX Runtime 1.15
-
-
-class ExportError(KdpipeError):
-    pass
-
-
-@dataclass(frozen=True)
-class Interface:
-    """What a delivered file shows to its caller."""
-
-    labels: list[str]
-    channels: int
-    fit: str
-    opset: int
-    input: str
-    batch: int | None
-    pixel_range: list[float] | None = None
-
-    @classmethod
-    def unnamed(cls, classes: int, settings: Json) -> "Interface":
-        """For a trial, whose classes need no names."""
-        return cls([str(number) for number in range(classes)], **settings)
 
 
 class _Delivered(nn.Module):
@@ -53,46 +27,23 @@ class _Delivered(nn.Module):
 
     def forward(self, image: Tensor) -> tuple[Tensor, Tensor]:
         logits = self.network(image if self.planar else image.permute(0, 3, 1, 2).float())
-        return logits, (logits / self.temperature).softmax(1)
+        return logits, self.network.label_kind.activation(logits / self.temperature)
 
 
-def trace(module: nn.Module, example: Tensor, outputs: list[str], opset: int = 17, any_batch: bool = True) -> bytes:
-    # The TorchScript exporter is many times faster than the default one, and honours old opsets.
-    content, fast_path = io.BytesIO(), torch.backends.mha.get_fastpath_enabled()
-    torch.backends.mha.set_fastpath_enabled(False)  # attention's fused operator has no ONNX form
-    try:
-        with warnings.catch_warnings(action="ignore"), torch.no_grad():
-            torch.onnx.export(
-                module.eval(),
-                (example,),
-                content,  # type: ignore[arg-type]
-                input_names=["image"],
-                output_names=outputs,
-                opset_version=opset,
-                dynamic_axes={name: {0: "batch"} for name in ["image", *outputs]} if any_batch else None,
-                dynamo=False,
-            )
-    except (RuntimeError, TypeError, ValueError) as error:
-        raise ExportError(
-            f"it cannot be exported at opset {opset}: {str(error).strip().splitlines()[0][:300]}"
-        ) from error
-    finally:
-        torch.backends.mha.set_fastpath_enabled(fast_path)
-    return content.getvalue()
-
-
-def export(network: Network, interface: Interface, temperature: float = 1.0, fold: bool = True) -> bytes:
+def export(student: Deliverable) -> bytes:
+    network, interface = student.network, student.interface
     planar = interface.input == "float_nchw"
     example = torch.zeros(interface.batch or 2, *network.size, interface.channels, dtype=torch.uint8)
     example = example.permute(0, 3, 1, 2).float() if planar else example
-    delivered = _Delivered(folded(network) if fold else network, planar, temperature)
+    # A sum of branches would no longer have low-precision weights.
+    delivered = _Delivered(network if student.packed else folded(network), planar, student.temperature)
     model = onnx.load_from_string(
         trace(delivered, example, ["logits", "probabilities"], interface.opset, not interface.batch)
     )
     for output in model.graph.output:  # shape inference can lose the number of classes
-        output.type.tensor_type.shape.dim[1].dim_value = len(interface.labels)
+        output.type.tensor_type.shape.dim[1].dim_value = len(student.labels)
     metadata = {
-        "labels": json.dumps(interface.labels),
+        "labels": json.dumps(student.labels),
         "fit": interface.fit,
         "architecture": architecture(network.blueprint.model, network.blueprint.size, "float"),
     }
@@ -112,16 +63,6 @@ def converted(model: onnx.ModelProto, original: bytes, precision: str) -> bytes:
     return finish(model, source.opset_import[0].version)
 
 
-def to_fp16(content: bytes) -> bytes:
-    from onnxruntime.transformers.onnx_model import OnnxModel
-
-    model = OnnxModel(onnx.load_from_string(content))
-    with warnings.catch_warnings(action="ignore"):
-        model.convert_float_to_float16(use_symbolic_shape_infer=False, keep_io_types=True)
-    model.topological_sort(is_deterministic=True)
-    return converted(model.model, content, "fp16")
-
-
 def finish(model: onnx.ModelProto, opset: int) -> bytes:
     """Strips what old runtimes refuse or what names local paths, and checks what is left."""
     standard = [entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx")]
@@ -137,19 +78,9 @@ def finish(model: onnx.ModelProto, opset: int) -> bytes:
     return bytes(model.SerializeToString())
 
 
-def check_parity(content: bytes, network: Network, frames: Array) -> float:
-    """The largest difference from PyTorch's logits, with the frames given alone and all at once."""
-    with torch.no_grad():
-        expected = network.eval()(torch.from_numpy(frames).permute(0, 3, 1, 2).float()).numpy()
-    with runtime_errors():
-        model = Classifier(content)
-        alone = np.concatenate([model.run(frame[None], "logits") for frame in frames])
-        return max(require_close(logits, expected) for logits in (alone, model.run(frames, "logits")))
-
-
-def require_close(outputs: Array, expected: Array) -> float:
+def require_close(outputs: Array, expected: Array, tolerance: float = 1e-3) -> float:
     gap = float(np.abs(outputs - expected).max()) if outputs.shape == expected.shape else math.inf
-    if not gap <= 1e-3 * max(1.0, float(np.abs(expected).max())):
+    if not gap <= tolerance * max(1.0, float(np.abs(expected).max())):
         raise ExportError(f"its outputs differ from PyTorch's by up to {gap:.3g}; does its code branch on values?")
     return gap
 

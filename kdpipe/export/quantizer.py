@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any
 
 import onnx
-import torch
 
 from kdpipe.export import onnx_file
+from kdpipe.hardware import cpu_has
 from kdpipe.job import Array
 
 Feeds = Sequence[dict[str, Array]]
@@ -120,7 +120,7 @@ def for_this_machine(content: bytes, feeds: Feeds, convolutional: bool, scratch:
     from onnxruntime.quantization import quantize_dynamic
 
     content = simplified(content, scratch)
-    reduce_range = torch.cpu._is_avx2_supported() and not torch.cpu._is_vnni_supported()
+    reduce_range = cpu_has("avx2") and not cpu_has("avx512_vnni")
     if convolutional:
         return bytes(_static(content, feeds, Recipe(), scratch, reduce_range).SerializeToString())
     with _workshop(content, scratch) as (source, result):

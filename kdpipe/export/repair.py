@@ -1,13 +1,13 @@
-"""Quantisation-aware distillation: the float student teaches the integer weights of its own int8 file."""
+"""Quantisation-aware distillation: the float student teaches the integer weights of its rounded int8 file."""
 
 import torch
 from torch import Tensor
 
 from kdpipe.data.batch import Batch
 from kdpipe.export.qdq_graph import QdqGraph
+from kdpipe.facts.models import Blueprint
 from kdpipe.methods.base import Losses, Method, Teaching
-from kdpipe.methods.kd import soft_target_losses
-from kdpipe.models.network import Blueprint, Network
+from kdpipe.models.network import Network
 
 _TEMPERATURE = 2.0
 _SHARES_IN_FLOAT = (0.5, 0.85)
@@ -28,11 +28,13 @@ class Repair(Method):
         images, (rough, exact) = batch.images(self.network.size), self.graphs
         with torch.no_grad():
             taught = exact.values(images)
-        own = rough.values(images)
+        rounded = rough.values(images)
         # A few logits say little about where the error arose; the features that the head reads say more.
         return {
-            "soft targets": soft_target_losses(own["logits"], taught["logits"], _TEMPERATURE).mean(),
-            "features": _relative_error(own[rough.pooled], taught[exact.pooled]),
+            "soft targets": self.label_kind.soft_target_losses(
+                rounded["logits"], taught["logits"], _TEMPERATURE
+            ).mean(),
+            "features": _relative_error(rounded[rough.pooled], taught[exact.pooled]),
         }
 
 

@@ -1,19 +1,53 @@
-"""Runs an ONNX file over a split exactly as the device's predict.py does: one image at a time."""
-
-from pathlib import Path
+"""Checks and scores a written file in its own runtime."""
 
 import numpy as np
 import torch
 
 from kdpipe.data.images import Images
-from kdpipe.device.predict import Classifier
+from kdpipe.errors import KdpipeError
+from kdpipe.export.formats import Format
+from kdpipe.export.onnx_file import require_close, runtime_errors
+from kdpipe.facts.delivery import FileFacts
+from kdpipe.facts.models import Blueprint
 from kdpipe.job import Array, Job
+from kdpipe.labels import label_kind
+from kdpipe.models.network import Network
+from kdpipe.specs.catalog import architecture
 
 
-def file_logits(content: bytes, frames: Images, path: Path, job: Job, label: str) -> Array:
-    model = Classifier(content, torch.get_num_threads())
+def check_parity(form: Format, content: bytes, network: Network, frames: Array) -> float:
+    """The largest difference from PyTorch's logits, with the frames given alone and all at once."""
+    if form.tolerance is None:
+        return 0.0
+    with torch.no_grad():
+        expected = network.eval()(torch.from_numpy(frames).permute(0, 3, 1, 2).float()).numpy()
+    with runtime_errors():
+        model = form.load(content, 0)
+        alone = np.concatenate([model.run(frame[None], "logits") for frame in frames])
+        return max(require_close(logits, expected, form.tolerance) for logits in (alone, model.run(frames, "logits")))
 
-    def block(start: int, stop: int) -> Array:
-        return np.concatenate([model.run(frame[None], "logits") for frame in frames.pixels(slice(start, stop))])
 
-    return job.rows(path, (len(frames), len(model.labels)), np.float32, block, label=label)
+def keep(
+    job: Job, name: str, form: Format, content: bytes, blueprint: Blueprint, val: Images, test: Images
+) -> FileFacts:
+    """Saves a file, and scores it exactly as a device runs it: one image at a time."""
+    (job.out / f"{name}{form.suffix}").write_bytes(content)
+    model, kind = form.load(content, torch.get_num_threads()), label_kind(blueprint.label_kind)
+
+    def logits(split: str, frames: Images) -> Array:
+        def block(start: int, stop: int) -> Array:
+            return np.concatenate([model.run(frame[None], "logits") for frame in frames.pixels(slice(start, stop))])
+
+        shape = (len(frames), blueprint.classes)
+        found = job.rows(job.out / f"{name}-{split}.npy", shape, np.float32, block, label=f"scoring {name}")
+        if not np.isfinite(found).all():
+            raise KdpipeError(f"The {name} file gives NaN or infinite outputs.")
+        return found
+
+    return FileFacts(
+        val=kind.scores(logits("val", val), val.labels, in_full=True),
+        **vars(kind.scores(logits("test", test), test.labels, in_full=True)),
+        size_mb=len(content) / 1e6,
+        architecture=architecture(blueprint.model, blueprint.size, name),
+        suffix=form.suffix,
+    )

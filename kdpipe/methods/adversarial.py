@@ -5,7 +5,8 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from kdpipe.data.batch import Batch
-from kdpipe.methods.base import Losses, Method, Update, label_losses
+from kdpipe.labels.single import KIND
+from kdpipe.methods.base import Losses, Method, Update
 
 _DISCRIMINATOR = {"optimizer": "sgd", "lr": 1e-3, "weight_decay": 0.0}
 
@@ -36,7 +37,9 @@ def judgement(discriminator: nn.Module, student: Tensor, teacher: Tensor, labels
     """The log-likelihoods of the right origins, and of the right classes."""
     scores = discriminator(torch.cat([teacher, student]))
     origins = torch.arange(len(scores), device=scores.device) // len(student)
-    return -2 * F.cross_entropy(scores[:, -2:], origins), -2 * label_losses(scores[:, :-2], labels.repeat(2)).mean()
+    return -2 * F.cross_entropy(scores[:, -2:], origins), -2 * KIND.label_losses(
+        scores[:, :-2], labels.repeat(2)
+    ).mean()
 
 
 class Adversarial(Method):
@@ -48,15 +51,15 @@ class Adversarial(Method):
         return [Update(self.discriminator, self.discriminator_losses, _DISCRIMINATOR), Update(student, self.objective)]
 
     def discriminator_losses(self, batch: Batch, progress: Tensor) -> Losses:
-        own, its = self.student(batch).logits.detach(), self.teacher(batch).logits
-        origins, classes = judgement(self.discriminator, own, its, batch.labels)
+        student_logits, teacher_logits = self.student(batch).logits.detach(), self.teacher(batch).logits
+        origins, classes = judgement(self.discriminator, student_logits, teacher_logits, batch.labels)
         return {"discriminator": -(origins + classes) / 2}
 
     def losses(self, batch: Batch, progress: Tensor) -> Losses:
-        own, its = self.student(batch).logits, self.teacher(batch).logits
-        origins, classes = judgement(self.discriminator, own, its, batch.labels)
+        student_logits, teacher_logits = self.student(batch).logits, self.teacher(batch).logits
+        origins, classes = judgement(self.discriminator, student_logits, teacher_logits, batch.labels)
         return {
             "labels": self.label_loss(batch),
-            "distance": (own - its).abs().sum(1).mean(),
+            "distance": (student_logits - teacher_logits).abs().sum(1).mean(),
             "adversarial": (origins - classes) / 2,
         }

@@ -6,7 +6,7 @@ from torch.nn import functional as F
 from torch.nn.utils import parametrize
 
 from kdpipe.data.batch import Batch
-from kdpipe.methods.base import Losses, Method, label_losses
+from kdpipe.methods.base import Losses, Method
 
 _LEVELS = {"ternary": 1, "int4": 7, "int8": 127}
 
@@ -43,16 +43,16 @@ class Apprentice(Method):
         self.master = self.teacher.network if self.options["scheme"] == "A" else None
         if self.master:
             self.register_buffer("columns", torch.tensor(self.teacher.columns))
-            self.paces[self.master.requires_grad_()] = 0.1
+            self.lr_scales[self.master.requires_grad_()] = 0.1
 
     def losses(self, batch: Batch, progress: Tensor) -> Losses:
-        own, labels = self.student(batch).logits, 0.5 * self.label_loss(batch)
+        student_logits, labels = self.student(batch).logits, 0.5 * self.label_loss(batch)
         if self.master:
-            its = self.master(batch.images(self.master.size)).float()[:, self.get_buffer("columns")]
-            labels = labels + label_losses(its, batch.labels).mean()
+            teacher_logits = self.master(batch.images(self.master.size)).float()[:, self.get_buffer("columns")]
+            labels = labels + self.label_kind.label_losses(teacher_logits, batch.labels).mean()
         else:
-            its = self.teacher(batch).logits
-        return {"labels": labels, "soft targets": 0.5 * F.cross_entropy(own, its.softmax(1))}
+            teacher_logits = self.teacher(batch).logits
+        return {"labels": labels, "soft targets": 0.5 * F.cross_entropy(student_logits, teacher_logits.softmax(1))}
 
     def finish(self) -> None:
         for module in list(self.network.modules()):

@@ -13,8 +13,10 @@ _BETA = 1000
 
 def attention_loss(student: Tensor, teacher: Tensor) -> Tensor:
     """The mean squared gap between the unit vectors of each position's mean squared activation."""
-    own, its = (F.normalize((m * m).mean(1).flatten(1)) for m in same_size(student, teacher))
-    return F.mse_loss(own, its)
+    student_attention, teacher_attention = (
+        F.normalize((m * m).mean(1).flatten(1)) for m in same_size(student, teacher)
+    )
+    return F.mse_loss(student_attention, teacher_attention)
 
 
 class Attention(FeatureMethod):

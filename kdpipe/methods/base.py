@@ -5,16 +5,16 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 from torch import Tensor, nn
-from torch.nn import functional as F
 
 from kdpipe.data.batch import Batch
+from kdpipe.facts.models import Layer
 from kdpipe.files import Json
-from kdpipe.models.layers import Layer
 from kdpipe.models.network import Network
 from kdpipe.models.taps import Outputs, Tap
+from kdpipe.specs.methods import Need
 
 Losses = dict[str, Tensor]
-NEW_HEAD_PACE = 5.0
+_NEW_HEAD_LR_SCALE = 5.0
 """A pretrained network's new head starts from zero, and has much farther to go than the rest."""
 
 
@@ -53,11 +53,6 @@ class Update:
     """Whether its rate stays at the peak, without warm-up or decay."""
 
 
-def label_losses(logits: Tensor, labels: Tensor, smoothing: float = 0.0) -> Tensor:
-    """Cross-entropy for each image; 0 for an unlabelled one."""
-    return F.cross_entropy(logits, labels, ignore_index=-1, reduction="none", label_smoothing=smoothing)
-
-
 def warm_up(progress: Tensor) -> Tensor:
     """From 0 to 1 over the first twelfth of a stage: the common benchmark's 20 epochs of 240."""
     return (12 * progress).clamp(max=1)
@@ -66,7 +61,7 @@ def warm_up(progress: Tensor) -> Tensor:
 class Method(nn.Module):
     """Owns the networks it trains and any helper modules. Only `network` outlives the stage."""
 
-    needs: ClassVar[str] = "outputs"
+    needs: ClassVar[Need] = "outputs"
     settings: ClassVar[dict[str, Any]] = {}
     """For a user's method; the built-in ones are described in specs/methods.py."""
     wants_maps_before_relu: ClassVar[bool] = False
@@ -74,12 +69,12 @@ class Method(nn.Module):
     def __init__(self, network: Network, teacher: Teaching, options: Json, companions: list[Network] | None = None):
         """`companions` are further networks that the spec asks to be trained beside the student."""
         super().__init__()
-        self.network, self.teacher, self.options = network, teacher, options
+        self.network, self.teacher, self.options, self.label_kind = network, teacher, options, network.label_kind
         self.companions: Any = nn.ModuleList(companions)
         self.added: Any = nn.ModuleList()
-        self.paces: dict[nn.Module, float] = {}
+        self.lr_scales: dict[nn.Module, float] = {}
         """Modules that learn faster or slower than the stage's rate."""
-        self._tap = Tap(network, [own for _, own in teacher.pairs])
+        self._tap = Tap(network, [layer for _, layer in teacher.pairs])
         self.feature_width = self._tap.head.in_features if self._tap.head else 0
         self.build()
 
@@ -89,8 +84,15 @@ class Method(nn.Module):
     def unsettle_head(self, network: Network) -> None:
         """Gives a new head of zeros small random weights."""
         if (head := network.head()) and not head.weight.any():
-            self.paces[head] = NEW_HEAD_PACE
+            self.lr_scales[head] = _NEW_HEAD_LR_SCALE
             nn.init.normal_(head.weight, std=0.01)
+
+    def lr_scale_of(self) -> Callable[[nn.Parameter], float]:
+        """Each parameter's share of the stage's rate."""
+        scales: dict[nn.Parameter, float] = {}
+        for module, scale in self.lr_scales.items():
+            scales |= {parameter: scale * scales.get(parameter, 1) for parameter in module.parameters()}
+        return lambda p: scales.get(p, 1.0) * (_NEW_HEAD_LR_SCALE if p.ndim == 2 and not p.any() else 1)
 
     def losses(self, batch: Batch, progress: Tensor) -> Losses:
         """Named, weighted terms. `progress` runs from 0 to 1 over the stage."""
@@ -101,7 +103,7 @@ class Method(nn.Module):
         return batch.once("student", lambda: self._tap(batch.images(self.network.size)))
 
     def label_loss(self, batch: Batch) -> Tensor:
-        return label_losses(self.student(batch).logits, batch.labels).mean()
+        return self.label_kind.label_losses(self.student(batch).logits, batch.labels).mean()
 
     def objective(self, batch: Batch, progress: Tensor) -> Losses:
         """Its own losses, and those of the added methods. Only its own may use the labels' name."""

@@ -4,9 +4,12 @@ from torch import Tensor
 
 from kdpipe.data.batch import Batch
 from kdpipe.methods.base import Losses, Method
-from kdpipe.methods.kd import soft_target_losses
 
 
 class BornAgain(Method):
     def losses(self, batch: Batch, progress: Tensor) -> Losses:
-        return {"soft targets": soft_target_losses(self.student(batch).logits, self.teacher(batch).logits, 1).mean()}
+        return {
+            "soft targets": self.label_kind.soft_target_losses(
+                self.student(batch).logits, self.teacher(batch).logits, 1
+            ).mean()
+        }

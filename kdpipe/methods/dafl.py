@@ -8,7 +8,6 @@ from torch.nn import functional as F
 
 from kdpipe.data.batch import Batch
 from kdpipe.methods.base import Losses, Method, Update
-from kdpipe.methods.kd import soft_target_losses
 from kdpipe.models.network import Network
 from kdpipe.models.taps import Outputs, Tap
 from kdpipe.specs.methods import GENERATOR_TERM
@@ -110,5 +109,5 @@ class Dafl(Generative):
 
     def losses(self, batch: Batch, progress: Tensor) -> Losses:
         images, taught = self._made(batch)
-        own = self.student_logits(images.detach())
-        return {"soft targets": soft_target_losses(own, taught.logits.detach(), 1).mean()}
+        student_logits = self.student_logits(images.detach())
+        return {"soft targets": self.label_kind.soft_target_losses(student_logits, taught.logits.detach(), 1).mean()}

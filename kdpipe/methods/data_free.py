@@ -8,19 +8,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
-from torch.nn.modules.batchnorm import _BatchNorm
 
 from kdpipe.data.batch import Batch
 from kdpipe.methods.base import Losses
 from kdpipe.methods.dafl import Generative, Generator, imbalance, judgement
-from kdpipe.methods.kd import soft_target_losses
 from kdpipe.models.inherit import inherit
 from kdpipe.models.layers import stage_ends
 from kdpipe.models.taps import Tap
 
 _POOL_BYTES = 64_000_000
 _MATCHED_STAGES, _MAPS_WEIGHT = 3, 50
-_WIDE_HEIR_PACE = 0.2
+_INHERITED_LINEAR_LR_SCALE = 0.2
 """Wide linear layers forget what they inherited at the rate that suits a fresh start."""
 
 
@@ -29,13 +27,13 @@ def statistics_gaps(network: nn.Module) -> Iterator[list[Tensor]]:
     """Yin et al., 2019, arXiv 1912.08795: how far each batch norm's input lies from its running statistics."""
     gaps: list[Tensor] = []
 
-    def measure(norm: _BatchNorm, inputs: tuple[Tensor]) -> None:
+    def measure(norm: Any, inputs: tuple[Tensor]) -> None:
         mean, variance = _Moments.apply(inputs[0])
         gaps.append((mean - norm.running_mean).norm() + (variance - norm.running_var).norm())
 
     with contextlib.ExitStack() as hooks:
         for module in network.modules():
-            if isinstance(module, _BatchNorm) and module.track_running_stats:
+            if isinstance(module, nn.BatchNorm1d | nn.BatchNorm2d | nn.SyncBatchNorm) and module.track_running_stats:
                 hooks.enter_context(module.register_forward_pre_hook(measure))
         yield gaps
 
@@ -121,11 +119,11 @@ class DataFree(Generative):
         self.balance = Balance(teacher.blueprint.classes, self.pool.batch_size)
         self.inherited = options["inherit"] and inherit(self.network, teacher)
         if self.inherited and not options["convolutional"]:
-            self.paces[self.network] = _WIDE_HEIR_PACE
-        # An heir's stages start close to the teacher's, and whole maps say far more than logits do.
+            self.lr_scales[self.network] = _INHERITED_LINEAR_LR_SCALE
+        # With inherited weights, its stages start close to the teacher's, and whole maps say far more than logits do.
         ends = zip(stage_ends(teacher)[::-1], stage_ends(self.network)[::-1], strict=False) if self.inherited else []
-        pairs = [(its, own) for its, own in ends if its.shape == own.shape][:_MATCHED_STAGES]
-        self.teach, self.learn = Tap(teacher, [its for its, _ in pairs]), Tap(self.network, [own for _, own in pairs])
+        pairs = [pair for pair in ends if pair[0].shape == pair[1].shape][:_MATCHED_STAGES]
+        self.teacher_tap, self._tap = Tap(teacher, [p[0] for p in pairs]), Tap(self.network, [p[1] for p in pairs])
 
     def generate(self, count: int) -> Tensor:
         # The shift keeps the generator from painting patterns that work at one alignment only.
@@ -144,9 +142,15 @@ class DataFree(Generative):
 
     def losses(self, batch: Batch, progress: Tensor) -> Losses:
         images = shifted(self.pool.draw(len(batch.rows)), 1 / 8)
-        own, its = self.learn(self.for_student(images)), self.teach(images)
-        losses = {"soft targets": soft_target_losses(own.logits, its.logits, self.options["temperature"]).mean()}
-        if its.maps:
-            gaps = [F.mse_loss(a, b) / (b.square().mean() + 1e-12) for a, b in zip(own.maps, its.maps, strict=True)]
+        student, teacher = self._tap(self.for_student(images)), self.teacher_tap(images)
+        losses = {
+            "soft targets": self.label_kind.soft_target_losses(
+                student.logits, teacher.logits, self.options["temperature"]
+            ).mean()
+        }
+        if teacher.maps:
+            gaps = [
+                F.mse_loss(a, b) / (b.square().mean() + 1e-12) for a, b in zip(student.maps, teacher.maps, strict=True)
+            ]
             losses["maps"] = _MAPS_WEIGHT * torch.stack(gaps).sum()
         return losses

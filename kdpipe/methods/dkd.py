@@ -4,8 +4,9 @@ import torch
 from torch import Tensor
 
 from kdpipe.data.batch import Batch
+from kdpipe.labels.single import KIND
 from kdpipe.methods.base import Losses, warm_up
-from kdpipe.methods.kd import Softened, soft_target_losses
+from kdpipe.methods.kd import Softened
 
 
 def decoupled_losses(student: Tensor, teacher: Tensor, labels: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
@@ -17,14 +18,16 @@ def decoupled_losses(student: Tensor, teacher: Tensor, labels: Tensor, temperatu
         torch.cat([logits.gather(1, labels[:, None]), temperature * (rest / temperature).logsumexp(1, True)], 1)
         for logits, rest in zip((student, teacher), rests, strict=True)
     ]
-    return soft_target_losses(two_way[0], two_way[1], temperature), soft_target_losses(rests[0], rests[1], temperature)
+    return KIND.soft_target_losses(two_way[0], two_way[1], temperature), KIND.soft_target_losses(
+        rests[0], rests[1], temperature
+    )
 
 
 class Decoupled(Softened):
     def losses(self, batch: Batch, progress: Tensor) -> Losses:
-        (own, its), options = self.both_logits(batch), self.options
-        labels = torch.where(batch.labels >= 0, batch.labels, its.argmax(1))
-        target, others = decoupled_losses(own, its, labels, options["temperature"])
+        (student_logits, teacher_logits), options = self.both_logits(batch), self.options
+        labels = torch.where(batch.labels >= 0, batch.labels, teacher_logits.argmax(1))
+        target, others = decoupled_losses(student_logits, teacher_logits, labels, options["temperature"])
         strength = self.strength * warm_up(progress)
         return {
             "labels": self.label_loss(batch),

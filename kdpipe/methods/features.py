@@ -5,8 +5,8 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from kdpipe.data.batch import Batch
+from kdpipe.facts.models import Layer
 from kdpipe.methods.base import Method
-from kdpipe.models.layers import Layer
 
 _MOST_TIMES_THE_MEDIAN = 3
 
@@ -42,7 +42,7 @@ class FeatureMethod(Method):
         count = len(self.pairs)
         targets = self.teacher(batch).maps[-count:]
         if self.teacher.before_relu and not self.wants_maps_before_relu:  # another method asked for that
-            targets = [m.relu() if its.relu else m for m, (its, _) in zip(targets, self.pairs, strict=True)]
+            targets = [m.relu() if teacher.relu else m for m, (teacher, _) in zip(targets, self.pairs, strict=True)]
         return list(zip(self.student(batch).maps[-count:], targets, strict=True))
 
 
@@ -50,7 +50,7 @@ class StageOne(FeatureMethod):
     """Trains the student only up to its deepest paired layer, through one adapter a pair."""
 
     def build(self) -> None:
-        self.adapters = nn.ModuleList(self.adapter(own.shape[0], its) for its, own in self.pairs)
+        self.adapters = nn.ModuleList(self.adapter(student.shape[0], teacher) for teacher, student in self.pairs)
 
     def adapter(self, channels: int, target: Layer) -> nn.Module:
         raise NotImplementedError
@@ -58,5 +58,5 @@ class StageOne(FeatureMethod):
     def adapted(self, batch: Batch) -> tuple[list[Tensor], list[Tensor]]:
         """The student's adapted maps, and the teacher's."""
         maps = self._tap(batch.images(self.network.size), only_maps=True).maps
-        adapted = [adapter(own).float() for adapter, own in zip(self.adapters, maps, strict=True)]
-        return adapted, [without_outliers(its) for its in self.teacher(batch).maps]
+        adapted = [adapter(student).float() for adapter, student in zip(self.adapters, maps, strict=True)]
+        return adapted, [without_outliers(teacher) for teacher in self.teacher(batch).maps]

@@ -4,7 +4,7 @@ from torch import Tensor
 
 from kdpipe.data.batch import Batch
 from kdpipe.methods.base import Losses
-from kdpipe.methods.kd import Softened, soft_target_losses
+from kdpipe.methods.kd import Softened
 
 
 class FunctionMatching(Softened):
@@ -12,5 +12,5 @@ class FunctionMatching(Softened):
         return super().objective(batch.mixed(), progress)
 
     def losses(self, batch: Batch, progress: Tensor) -> Losses:
-        soft = soft_target_losses(*self.both_logits(batch), self.options["temperature"])
+        soft = self.label_kind.soft_target_losses(*self.both_logits(batch), self.options["temperature"])
         return {"soft targets": self.strength * soft.mean()}

@@ -5,9 +5,9 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from kdpipe.data.batch import Batch
+from kdpipe.facts.models import Layer
 from kdpipe.methods.base import Losses
 from kdpipe.methods.features import StageOne, same_size
-from kdpipe.models.layers import Layer
 
 
 def hint_loss(guided: Tensor, hint: Tensor) -> Tensor:

@@ -5,15 +5,9 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from kdpipe.data.batch import Batch
-from kdpipe.methods.base import Losses, Method, label_losses
+from kdpipe.methods.base import Losses, Method
 
 _STANDARDISED_STRENGTH = 10  # with alpha, the 9 of Sun et al.
-
-
-def soft_target_losses(student: Tensor, teacher: Tensor, temperature: float) -> Tensor:
-    """T^2 * KL(softmax(teacher / T) || softmax(student / T)), for each image."""
-    own, its = (student / temperature).log_softmax(1), (teacher / temperature).log_softmax(1)
-    return temperature**2 * F.kl_div(own, its, reduction="none", log_target=True).sum(1)
 
 
 def standardised(logits: Tensor) -> Tensor:
@@ -26,8 +20,12 @@ class Softened(Method):
     """A method that compares softened probabilities."""
 
     def both_logits(self, batch: Batch) -> tuple[Tensor, Tensor]:
-        own, its = self.student(batch).logits, self.teacher(batch).logits
-        return (standardised(own), standardised(its)) if self.options["standardise"] else (own, its)
+        student_logits, teacher_logits = self.student(batch).logits, self.teacher(batch).logits
+        return (
+            (standardised(student_logits), standardised(teacher_logits))
+            if self.options["standardise"]
+            else (student_logits, teacher_logits)
+        )
 
     def build(self) -> None:
         self.strength = _STANDARDISED_STRENGTH if self.options["standardise"] else 1
@@ -51,8 +49,9 @@ class SoftTargets(Softened):
             soft = trusted * torch.where(labelled, self.options["alpha"], 1.0)
             hard = 1 - soft
         losses = {
-            "labels": (hard * label_losses(student.logits, batch.labels)).mean(),
-            "soft targets": self.strength * (soft * soft_target_losses(*self.both_logits(batch), temperature)).mean(),
+            "labels": (hard * self.label_kind.label_losses(student.logits, batch.labels)).mean(),
+            "soft targets": self.strength
+            * (soft * self.label_kind.soft_target_losses(*self.both_logits(batch), temperature)).mean(),
         }
         if self.projector:
             likeness = F.cosine_similarity(self.projector(student.features).float(), teacher.features)

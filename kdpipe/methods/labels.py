@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from kdpipe.data.batch import Batch
-from kdpipe.methods.base import Losses, Method, label_losses
+from kdpipe.methods.base import Losses, Method
 
 UNSMOOTHED = {"smoothing": 0.0}
 """For a teacher: smoothing erases the likeness between classes, which is what it passes on."""
@@ -11,4 +11,8 @@ UNSMOOTHED = {"smoothing": 0.0}
 
 class Labels(Method):
     def losses(self, batch: Batch, progress: Tensor) -> Losses:
-        return {"labels": label_losses(self.student(batch).logits, batch.labels, self.options["smoothing"]).mean()}
+        return {
+            "labels": self.label_kind.label_losses(
+                self.student(batch).logits, batch.labels, self.options["smoothing"]
+            ).mean()
+        }

@@ -4,14 +4,14 @@ import torch
 from torch import Tensor
 
 from kdpipe.data.batch import Batch
-from kdpipe.methods.base import Losses, Method, label_losses
-from kdpipe.methods.kd import soft_target_losses
+from kdpipe.labels.single import KIND
+from kdpipe.methods.base import Losses, Method
 from kdpipe.models.network import Network
 
 
-def mimicry_loss(own: Tensor, others: list[Tensor]) -> Tensor:
+def mimicry_loss(logits: Tensor, others: list[Tensor]) -> Tensor:
     """The mean KL from the other peers, which get no gradient from it."""
-    return torch.stack([soft_target_losses(own, other.detach(), 1) for other in others]).mean()
+    return torch.stack([KIND.soft_target_losses(logits, other.detach(), 1) for other in others]).mean()
 
 
 class Mutual(Method):
@@ -24,6 +24,6 @@ class Mutual(Method):
 
     def losses(self, batch: Batch, progress: Tensor) -> Losses:
         peers = [self.student(batch).logits, *(peer(batch.images(peer.size)).float() for peer in self.companions)]
-        gaps = [mimicry_loss(own, peers[:number] + peers[number + 1 :]) for number, own in enumerate(peers)]
-        labels = [label_losses(own, batch.labels).mean() for own in peers]
+        gaps = [mimicry_loss(logits, peers[:number] + peers[number + 1 :]) for number, logits in enumerate(peers)]
+        labels = [self.label_kind.label_losses(logits, batch.labels).mean() for logits in peers]
         return {"labels": torch.stack(labels).sum(), "peers": torch.stack(gaps).sum()}

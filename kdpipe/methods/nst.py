@@ -15,12 +15,28 @@ def selectivity_loss(student: Tensor, teacher: Tensor, kernel: str) -> Tensor:
     """The squared maximum mean discrepancy between an image's channels, each a unit vector over the positions."""
     with torch.autocast(student.device.type, enabled=False):
         # The guard is wide, or a channel that is nearly silent would get an enormous gradient.
-        own, its = (F.normalize(m.flatten(2), dim=2, eps=1e-4) for m in same_size(student, teacher))
+        student_channels, teacher_channels = (
+            F.normalize(m.flatten(2), dim=2, eps=1e-4) for m in same_size(student, teacher)
+        )
         if kernel == "linear":
-            return (own.mean(1) - its.mean(1)).square().sum(1).mean()
-        if kernel == "polynomial" and own.shape[2] <= max(own.shape[1], its.shape[1]):  # the same, and cheaper
-            return (own.mT @ own / own.shape[1] - its.mT @ its / its.shape[1]).square().sum((1, 2)).mean()
-        pairs = ((own, own), (its, its), (own, its))
+            return (student_channels.mean(1) - teacher_channels.mean(1)).square().sum(1).mean()
+        if kernel == "polynomial" and student_channels.shape[2] <= max(
+            student_channels.shape[1], teacher_channels.shape[1]
+        ):  # the same, and cheaper
+            return (
+                (
+                    student_channels.mT @ student_channels / student_channels.shape[1]
+                    - teacher_channels.mT @ teacher_channels / teacher_channels.shape[1]
+                )
+                .square()
+                .sum((1, 2))
+                .mean()
+            )
+        pairs = (
+            (student_channels, student_channels),
+            (teacher_channels, teacher_channels),
+            (student_channels, teacher_channels),
+        )
         if kernel == "polynomial":
             values = [(a @ b.mT).square() for a, b in pairs]
         else:

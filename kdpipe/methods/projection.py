@@ -3,8 +3,7 @@
 from torch import Tensor
 
 from kdpipe.data.batch import Batch
-from kdpipe.methods.base import Losses, Method, label_losses
-from kdpipe.methods.kd import soft_target_losses
+from kdpipe.methods.base import Losses, Method
 
 _STRENGTH = 0.1
 
@@ -14,6 +13,7 @@ class Projection(Method):
         (trainer,) = self.companions
         taught = trainer(batch.images(trainer.size)).float()
         return {
-            "labels": self.label_loss(batch) + label_losses(taught, batch.labels).mean(),
-            "trainer": _STRENGTH * soft_target_losses(self.student(batch).logits, taught.detach(), 1).mean(),
+            "labels": self.label_loss(batch) + self.label_kind.label_losses(taught, batch.labels).mean(),
+            "trainer": _STRENGTH
+            * self.label_kind.soft_target_losses(self.student(batch).logits, taught.detach(), 1).mean(),
         }

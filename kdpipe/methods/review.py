@@ -41,11 +41,13 @@ class Review(FeatureMethod):
     wants_maps_before_relu = True
 
     def build(self) -> None:
-        levels = [(own.shape[0], its.shape[0]) for its, own in self.pairs]
+        levels = [(student.shape[0], teacher.shape[0]) for teacher, student in self.pairs]
         self.pooled = bool(self.feature_width and self.teacher.feature_width)
         levels += [(self.feature_width, self.teacher.feature_width)] * self.pooled
         width = min(_WIDEST, levels[-1][0])
-        self.fusions = nn.ModuleList(Fusion(own, width, its, not n) for n, (own, its) in enumerate(reversed(levels)))
+        self.fusions = nn.ModuleList(
+            Fusion(student, width, teacher, not n) for n, (student, teacher) in enumerate(reversed(levels))
+        )
 
     def losses(self, batch: Batch, progress: Tensor) -> Losses:
         levels, deeper, gaps = self.maps(batch), None, []
@@ -53,8 +55,8 @@ class Review(FeatureMethod):
             levels.append(
                 (self.student(batch).features[..., None, None], self.teacher(batch).features[..., None, None])
             )
-        for fusion, (own, its) in zip(self.fusions, reversed(levels), strict=True):
-            deeper, guess = fusion(own, deeper)
+        for fusion, (student, teacher) in zip(self.fusions, reversed(levels), strict=True):
+            deeper, guess = fusion(student, deeper)
             # The weight suits maps of about unit size. Some teachers' are hundreds of times larger.
-            gaps.append(level_loss(guess, its / its.square().mean().sqrt().clamp_min(1)))
+            gaps.append(level_loss(guess, teacher / teacher.square().mean().sqrt().clamp_min(1)))
         return {"labels": self.label_loss(batch), "review": _STRENGTH * warm_up(progress) * torch.stack(gaps).sum()}

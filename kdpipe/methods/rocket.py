@@ -5,7 +5,8 @@ from torch import Tensor, nn
 
 from kdpipe.data.batch import Batch
 from kdpipe.errors import InputError
-from kdpipe.methods.base import Losses, Method, label_losses
+from kdpipe.facts.models import Layer
+from kdpipe.methods.base import Losses, Method
 from kdpipe.models import halves, layers
 from kdpipe.models.network import Network
 
@@ -35,7 +36,7 @@ class Residual(nn.Module):
         return output
 
 
-def shared_and_later(network: Network) -> tuple[layers.Layer, list[layers.Layer]]:
+def shared_and_later(network: Network) -> tuple[Layer, list[Layer]]:
     """The last shared layer, which ends the middle stage, and the ends of the stages above it."""
     ends = layers.stage_ends(network)
     if not ends:
@@ -56,7 +57,7 @@ class Rocket(Method):
             with module.register_forward_hook(lambda _, __, y, name=layer.name: shapes.update({name: y.shape})):
                 twin(twin.example())
 
-        def blocks(layer: layers.Layer) -> nn.Module:
+        def blocks(layer: Layer) -> nn.Module:
             is_map = list(shapes[layer.name][1:]) == layer.shape
             return nn.Sequential(*(Residual(layer.shape[0], is_map) for _ in range(self.options["booster_blocks"])))
 
@@ -73,7 +74,7 @@ class Rocket(Method):
         light = self.student(batch).logits
         boosted, self._shared = self.booster(self._shared).float(), torch.empty(0)
         return {
-            "labels": self.label_loss(batch) + label_losses(boosted, batch.labels).mean(),
+            "labels": self.label_loss(batch) + self.label_kind.label_losses(boosted, batch.labels).mean(),
             "hint": _STRENGTH * (light - boosted.detach()).square().sum(1).mean(),
         }
 

@@ -6,7 +6,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from kdpipe.specs.catalog import Builtin
+from kdpipe.facts.models import Blueprint
+from kdpipe.job import Job
+from kdpipe.specs.catalog import Builtin, builtin
 
 
 def _further_layers(width: int, count: int) -> nn.ModuleList:
@@ -133,4 +135,8 @@ class ProjectionNet(nn.Module):
         return logits
 
 
-FAMILIES = {"lenet": LeNet5, "mlp": Mlp, "resnet": CifarResNet, "projection": ProjectionNet}
+def build(blueprint: Blueprint, job: Job, pretrained: bool) -> nn.Module:
+    shape = builtin(blueprint.model)
+    assert shape
+    families = {"lenet": LeNet5, "mlp": Mlp, "resnet": CifarResNet, "projection": ProjectionNet}
+    return families[shape.family](shape, blueprint.channels, blueprint.classes, blueprint.size)

@@ -3,17 +3,18 @@
 import contextlib
 import itertools
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.utils.flop_counter import FlopCounterMode
 
-from kdpipe.errors import InputError, some
-from kdpipe.files import Json
+from kdpipe.errors import InputError, is_out_of_memory, some
+from kdpipe.facts.models import Blueprint, ModelFacts, ModelRequest, Variant, varied
 from kdpipe.job import Job
 from kdpipe.models import checkpoint, outputs, published, reads, user_file, weights
 from kdpipe.models.build import build
-from kdpipe.models.network import Blueprint, Network
+from kdpipe.models.network import Network
 from kdpipe.models.onnx_model import OnnxModel, side_files
 from kdpipe.specs.catalog import is_published, model_kind
 from kdpipe.specs.user_code import Read, digests
@@ -27,124 +28,151 @@ class _UnsuitedInputError(InputError):
 
 @dataclass
 class _Findings:
+    """As in `ModelFacts`."""
+
     licence: str | None = None
     labels: list[str] | None = None
     prepared: bool = False
-    """Whether the weights file says how its input is prepared."""
-    rivals: list[Json] = field(default_factory=list)
-    """Changes to the blueprint that may be right instead, for validation images to decide."""
-    reads: list[Read] = field(default_factory=list)
+    rivals: list[Variant] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
 
-def settle(role: str, wish: Json, job: Job) -> tuple[Network, Json]:
-    """The untrained network that `wish` asks for, and facts about it."""
-    kind, found = model_kind(wish["model"]), _Findings()
+class Settled(NamedTuple):
+    network: Network
+    facts: ModelFacts
+    reads: list[Read]
+    published: dict[str, str]
+    """The digests of downloaded files, by path."""
+
+
+def settle(role: str, request: ModelRequest, job: Job) -> Settled:
+    """The untrained network that is asked for, and what is found out about it."""
+    kind, found, read = model_kind(request.model), _Findings(), list[Read]()
     with contextlib.ExitStack() as watch:
-        if kind == "source":
-            found.reads = watch.enter_context(reads.watching(user_file.locate(wish["model"], job)))
-        network = _first_working(role, wish, job, found)
-        cost = _cost(network)
-        if kind == "source":  # it may open further files when it trains
+        if kind.is_code:
+            read = watch.enter_context(reads.watching(user_file.locate(request.model, job)))
+        network = _first_working(role, request, job, found, read)
+        facts = _measured(network, found)
+        if kind.is_code:  # it may open further files when it trains
             with contextlib.suppress(Exception), torch.no_grad():
                 network.train()(network.example(2))
-    network.blueprint = replace(network.blueprint, reads=digests(found.reads))
-    return network.eval(), vars(found) | cost
+    downloads = published.weight_files(network.blueprint, job) if request.pretrained else {}
+    network.blueprint = replace(network.blueprint, reads=digests(read), published=next(iter(downloads.values()), ""))
+    return Settled(network.eval(), replace(facts, blueprint=network.blueprint), read, downloads)
 
 
-def _first_working(role: str, wish: Json, job: Job, found: _Findings) -> Network:
-    kind, blueprint = model_kind(wish["model"]), _asked_for(role, wish, job, found)
+def _first_working(role: str, request: ModelRequest, job: Job, found: _Findings, read: list[Read]) -> Network:
+    kind, blueprint = model_kind(request.model), _asked_for(role, request, job, found)
     channels = [blueprint.channels, 4 - blueprint.channels]
-    if kind == "onnx":
-        blueprint = _from_onnx(blueprint, wish, job, found)
+    if kind.teacher_source == "onnx":
+        path = user_file.locate(blueprint.model, job)
+        read += [Read.of(file.absolute(), path) for file in side_files(path)]
+        blueprint = _from_onnx(OnnxModel(path), blueprint, request, found)
         channels = [blueprint.channels]
-    saved = checkpoint.read(job.file(wish["weights"])) if wish["weights"] else None
+    saved = checkpoint.read(job.file(request.weights)) if request.weights else None
     errors = []
     # Neither a user's code nor their weights say whether they take grey or colour, or bear channels last.
-    for count, channels_last in itertools.product(channels, (True, False) if kind == "source" else (True,)):
+    for count, channels_last in itertools.product(channels, (True, False) if kind.is_code else (True,)):
         try:
             tried = replace(blueprint, channels=count, channels_last=channels_last)
-            return _working(role, tried, wish, saved, job, found)
+            return _working(role, tried, request, saved, job, found)
         except InputError as error:
             errors.append(error)
     raise min(errors, key=lambda error: isinstance(error, _UnsuitedInputError))
 
 
-def _asked_for(role: str, wish: Json, job: Job, found: _Findings) -> Blueprint:
+def _asked_for(role: str, request: ModelRequest, job: Job, found: _Findings) -> Blueprint:
     """From the spec, then the weights file, then the model's library, then the data."""
-    fields: Json = {"size": wish["usual_size"], "mean": wish["data_mean"], "std": wish["data_std"]}
-    fields["channels"], library = wish["channels"], None
-    if is_published(wish["model"]):
-        library = published.describe(wish["model"], bool(wish["pretrained"] or wish["weights"]))
-        if wish["pretrained"] and library.licence is None:
-            raise InputError(f"{role}: {wish['model']} has no pretrained weights. Set {role}.pretrained to false.")
-        found.licence = library.licence if wish["pretrained"] else None
-        fields |= {"mean": library.mean, "std": library.std, "channels": 3}
-        fields |= {"size": library.size} if wish["weights"] else {}
-        fields["single_head"] = bool(wish["pretrained"]) and library.two_heads
-    if wish["weights"] or model_kind(wish["model"]) == "onnx":
+    size, mean, std, library = request.usual_size or [], request.usual_mean or [], request.usual_std or [], None
+    blueprint = Blueprint(
+        request.model,
+        request.classes or 0,
+        request.channels,
+        size,
+        mean,
+        std,
+        request.imports,
+        label_kind=request.label_kind,
+    )
+    if is_published(request.model):
+        library = published.describe(request.model, bool(request.pretrained or request.weights))
+        if request.pretrained and library.licence is None:
+            raise InputError(f"{role}: {request.model} has no pretrained weights. Set {role}.pretrained to false.")
+        found.licence = library.licence if request.pretrained else None
+        size, single_head = library.size if request.weights else size, request.pretrained and library.two_heads
+        blueprint = replace(
+            blueprint, mean=library.mean, std=library.std, channels=3, size=size, single_head=single_head
+        )
+    if request.weights or model_kind(request.model).teacher_source:
         found.licence = "unknown, since they were given as a file"
-    if wish["weights"] and (preparation := weights.read_preparation(job.file(wish["weights"]))):
-        fields |= preparation
-        found.prepared = True
-    fields |= {key: wish[key] for key in ("size", "mean", "std", "bgr") if wish.get(key) is not None}
-    if not fields["mean"]:
+    if request.weights and (preparation := weights.read_preparation(job.file(request.weights))):
+        blueprint, found.prepared = replace(blueprint, **preparation), True
+    blueprint = varied(blueprint, Variant(request.mean, request.std, size=request.size))
+    blueprint = blueprint if request.bgr is None else replace(blueprint, bgr=request.bgr)
+    if not blueprint.mean:
         raise InputError(
             f"{role}: without images, nothing shows how its input is normalised. Give {role}.mean and {role}.std, "
             "on a scale of 0 to 1. For pixels that are only divided by 255, they are 0 and 1."
         )
     if library and library.transforms_input:
-        plain = {"mean": fields["mean"], "std": fields["std"]}
-        transformed = dict(zip(plain, published.with_transform_input(**plain), strict=True))
-        fields |= plain if found.prepared else transformed
+        transformed = Variant(*published.with_transform_input(blueprint.mean, blueprint.std))
         # Weights have it on if they descend from the published ones, which the file does not say.
-        found.rivals = [plain, transformed] if wish["weights"] else []
-    return Blueprint(wish["model"], wish["classes"], imports=wish["imports"], **fields)
+        found.rivals = [Variant(blueprint.mean, blueprint.std), transformed] if request.weights else []
+        return blueprint if found.prepared else varied(blueprint, transformed)
+    return blueprint
 
 
-def _from_onnx(blueprint: Blueprint, wish: Json, job: Job, found: _Findings) -> Blueprint:
-    path = user_file.locate(blueprint.model, job)
-    found.reads = [Read.of(file.absolute(), path) for file in side_files(path)]
-    model = OnnxModel(path)
+def _from_onnx(model: OnnxModel, blueprint: Blueprint, request: ModelRequest, found: _Findings) -> Blueprint:
     size = [fixed or usual for fixed, usual in zip(model.size, blueprint.size, strict=True)]
     blueprint, found.labels = replace(blueprint, channels=model.channels or 3, size=size), model.labels
-    if (model.bytes or model.labels) and not wish["mean"]:  # it takes plain pixels
+    if (model.bytes or model.labels) and not request.mean:  # it takes plain pixels
         blueprint = replace(blueprint, mean=[0.0], std=[1 / 255])
     return blueprint
 
 
 def _working(
-    role: str, blueprint: Blueprint, wish: Json, saved: checkpoint.Checkpoint | None, job: Job, found: _Findings
+    role: str,
+    blueprint: Blueprint,
+    request: ModelRequest,
+    saved: checkpoint.Checkpoint | None,
+    job: Job,
+    found: _Findings,
 ) -> Network:
     notes = []
     try:
         network = build(blueprint, job)
         if saved:
-            chosen, expected = weights.find(saved, network.body, wish.get("weights_key")), network.body.state_dict()
+            chosen, expected = weights.find(saved, network.body, request.weights_key), network.body.state_dict()
             state, notes = chosen.state, list(chosen.notes)
             other = [state[key] for key in expected if key in state and state[key].shape != expected[key].shape]
-            if other and other[-1].ndim and not wish["named"]:  # perhaps only the number of classes differs
+            if other and other[-1].ndim and not request.has_named_classes:  # perhaps only the number of classes differs
                 network = build(replace(blueprint, classes=len(other[-1])), job)
             weights.load_strictly(network.body, chosen)
         with torch.no_grad():
             images = network.use_channels_last().eval().example(2).contiguous(memory_format=torch.channels_last)
             result = network.body(network.normalise(images))
     except _MODEL_ERRORS as error:
+        if is_out_of_memory(error):
+            raise
         height, width = blueprint.size
         raise _UnsuitedInputError(
             f"The {role} cannot take {height} x {width} images; try another image_size. ({error})"
         ) from None
     tensors, is_onnx = outputs.tensors_in(result), isinstance(network.body, OnnxModel)
-    name, *others = _output_names(role, network, tensors, wish.get("output")) or [""]
+    name, *others = _output_names(role, network, tensors, request.output) or [""]
     logits = tensors.get(name)
-    classes = logits.shape[1] if logits is not None and is_onnx and not wish["named"] else network.blueprint.classes
+    classes = (
+        logits.shape[1]
+        if logits is not None and is_onnx and not request.has_named_classes
+        else network.blueprint.classes
+    )
     if logits is None or logits.shape != (2, classes):
         shape = type(result).__name__ if logits is None else list(logits.shape)
         raise InputError(f"The {role} must return logits of shape {[2, classes]} for two images, not {shape}.")
     if outputs.are_probabilities(logits) and not is_onnx:
         raise InputError(f"The {role} returns probabilities. Remove its final softmax, so that it returns logits.")
     if others and is_onnx:
-        found.rivals += [{"output": other} for other in others if tensors[other].shape == logits.shape]
+        found.rivals += [Variant(output=other) for other in others if tensors[other].shape == logits.shape]
     elif others:
         advice = " If not, set teacher.output." if role.startswith("teacher") else ""
         notes.append(f'Of the {role}\'s outputs {some([name, *others])}, "{name}" is taken for the logits.{advice}')
@@ -167,7 +195,7 @@ def _output_names(role: str, network: Network, tensors: dict[str, Tensor], asked
     return [name for name in raw if Network(network.body, replace(network.blueprint, output=name)).head_name()] or raw
 
 
-def _cost(network: Network) -> Json:
+def _measured(network: Network, found: _Findings) -> ModelFacts:
     with FlopCounterMode(display=False) as counter:
         network(network.example(1))
     by_operation = counter.get_flop_counts().get("Global", {})
@@ -175,10 +203,12 @@ def _cost(network: Network) -> Json:
     if isinstance(network.body, OnnxModel):  # its operations are hidden, so assume a ResNet-50's for each pixel
         flops = 160_000 * network.size[0] * network.size[1]
     head = network.head()
-    return {
-        "flops": max(flops, 1),
-        "convolutional": 2 * sum(n for op, n in by_operation.items() if "convolution" in str(op)) > flops,
-        "parameters": sum(parameter.numel() for parameter in network.parameters()),
-        "has_head": head is not None,
-        "width": head.in_features if head else network.blueprint.classes,
-    }
+    return ModelFacts(
+        **vars(found),
+        blueprint=network.blueprint,
+        flops=max(flops, 1),
+        convolutional=2 * sum(n for op, n in by_operation.items() if "convolution" in str(op)) > flops,
+        parameters=sum(parameter.numel() for parameter in network.parameters()),
+        has_head=head is not None,
+        width=head.in_features if head else network.blueprint.classes,
+    )

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from kdpipe.errors import InputError
+from kdpipe.facts.models import Blueprint
 from kdpipe.models.layers import trace
-from kdpipe.models.network import Blueprint, Network
+from kdpipe.models.network import Network
 from kdpipe.models.outputs import logits_in
 from kdpipe.models.taps import DeepEnoughError
 

@@ -2,7 +2,6 @@
 
 import contextlib
 from collections import Counter
-from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
 from math import isqrt
@@ -11,19 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from kdpipe.errors import InputError, bullets, did_you_mean
-from kdpipe.files import Json
+from kdpipe.facts.models import Layer, Pairing
 from kdpipe.models.network import Network
-
-
-@dataclass(frozen=True)
-class Layer:
-    name: str
-    shape: list[int]
-    """Channels, height and width."""
-    rectified: bool
-    """Whether its values are never negative."""
-    relu: str = ""
-    """The ReLU module whose output this is, if any."""
 
 
 def as_map(output: Tensor, network: Network) -> Tensor:
@@ -112,9 +100,10 @@ def before_last_blocks(network: Network, count: int = 2) -> Layer:
     return layers[names.index(innermost[-count - 1])]
 
 
-def pair(teacher: Network, student: Network, block: str, wish: Json) -> list[tuple[Layer, Layer]]:
-    """Hints take the middle stage of each network; other methods take its last few stages."""
-    method, teacher_names, student_names = wish["method"], wish["teacher_layers"], wish["student_layers"]
+def pair(teacher: Network, student: Network, pairing: Pairing) -> list[tuple[Layer, Layer]]:
+    """The layers that are asked for, or else the middle stage of each network, or its last few."""
+    block, method, least = pairing.block, pairing.method, pairing.least
+    teacher_names, student_names = pairing.teacher_layers, pairing.student_layers
     traces = {"teacher": trace(teacher), "student": trace(student)}
     asked = {"teacher": teacher_names, "student": student_names}
     problems = [
@@ -129,17 +118,16 @@ def pair(teacher: Network, student: Network, block: str, wish: Json) -> list[tup
     if problems:
         raise InputError("\n".join(problems))
     ends = {"teacher": stage_ends(teacher), "student": stage_ends(student)}
-    count = len(teacher_names or student_names or []) or (1 if method == "hint" else min(4, *map(len, ends.values())))
+    count = len(teacher_names or student_names or []) or (1 if pairing.middle else min(4, *map(len, ends.values())))
     chosen = []
     for role, layers in traces.items():
-        usable = ends[role][:-1] if method == "hint" and len(ends[role]) > count else ends[role]
+        usable = ends[role][:-1] if pairing.middle and len(ends[role]) > count else ends[role]
         by_name = {layer.name: layer for layer in layers}
         chosen.append([by_name[name] for name in asked[role] or []] or usable[-count:])
-    least = 2 if method == "fsp" else 1
     if len(chosen[0]) != len(chosen[1]) or len(chosen[0]) < least:
         raise InputError(f"{block}: {method} needs teacher_layers and student_layers of one length, at least {least}.")
     pairs = list(zip(*chosen, strict=True))
-    if wish.get("spatial"):
+    if pairing.spatial:
         pairs = [both for both in pairs if all(layer.shape[1] * layer.shape[2] > 1 for layer in both)]
         if not pairs:
             raise InputError(f"{block}: {method} compares feature maps, and these layers give plain vectors.")

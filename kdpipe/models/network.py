@@ -1,43 +1,13 @@
 """A model together with its own input size and normalisation."""
 
 import copy
-from dataclasses import asdict, dataclass, field
 
 import torch
 from torch import Tensor, nn
 
-from kdpipe.files import Json
+from kdpipe.facts.models import Blueprint
+from kdpipe.labels import label_kind
 from kdpipe.models.outputs import logits_in
-
-_SELDOM_SET = ("reads", "bgr", "output", "single_head")
-
-
-@dataclass(frozen=True)
-class Blueprint:
-    """All that is needed to build a network again. A user's file is named by its digest."""
-
-    model: str
-    classes: int
-    channels: int
-    size: list[int]
-    mean: list[float]
-    std: list[float]
-    imports: str = ""
-    """A digest of the local modules that a user's model file imports."""
-    channels_last: bool = True
-    """False for code that calls `view` on a feature map, which that faster layout breaks."""
-    reads: list[str] = field(default_factory=list)
-    """Digests of the other files that a user's model reads."""
-    bgr: bool = False
-    """Whether the body takes blue first. `mean` and `std` are in the body's order."""
-    output: str = ""
-    """Which of several outputs holds the logits."""
-    single_head: bool = False
-    """Whether one linear layer replaces a timm model's two averaged heads."""
-
-    def to_json(self) -> Json:
-        """For facts and keys. A seldom set field is left out at its default, so that older keys hold."""
-        return {key: value for key, value in asdict(self).items() if value or key not in _SELDOM_SET}
 
 
 class Network(nn.Module):
@@ -50,6 +20,7 @@ class Network(nn.Module):
     def __init__(self, body: nn.Module, blueprint: Blueprint) -> None:
         super().__init__()
         self.body, self.blueprint = body, blueprint
+        self.label_kind = label_kind(blueprint.label_kind)
         self.size = (blueprint.size[0], blueprint.size[1])
         mean, std = (torch.tensor(values, dtype=torch.float32) for values in (blueprint.mean, blueprint.std))
         if blueprint.bgr:

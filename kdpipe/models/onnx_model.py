@@ -12,7 +12,9 @@ from onnx import TensorProto, helper
 from torch import Tensor, nn
 
 from kdpipe.errors import InputError
-from kdpipe.job import Array
+from kdpipe.facts.models import Blueprint
+from kdpipe.job import Array, Job
+from kdpipe.models import user_file
 from kdpipe.models.outputs import are_probabilities
 
 _INPUT_TYPES = {"float": np.float32, "float16": np.float16, "double": np.float64, "uint8": np.uint8, "int8": np.int8}
@@ -157,3 +159,7 @@ class OnnxModel(nn.Module):
             for name, output in zip(self._quantised, zip(*parts, strict=True), strict=True)
             if step == 1 or output[0].shape[:1] == (step,)
         }
+
+
+def build(blueprint: Blueprint, job: Job, pretrained: bool) -> nn.Module:
+    return OnnxModel(user_file.locate(blueprint.model, job, blueprint.reads))

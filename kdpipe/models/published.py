@@ -12,7 +12,9 @@ import torch
 from torch import Tensor, nn
 
 from kdpipe.errors import InputError, KdpipeError, did_you_mean, some
-from kdpipe.models.network import Blueprint
+from kdpipe.facts.models import Blueprint
+from kdpipe.files import file_digest
+from kdpipe.job import Job
 from kdpipe.models.weights import is_training_only, load_all_but_head
 from kdpipe.specs.catalog import HUB
 
@@ -58,11 +60,34 @@ def with_transform_input(mean: list[float], std: list[float]) -> tuple[list[floa
     return [round(value, 8) for value in mean], [round(value, 8) for value in std]
 
 
-def build(blueprint: Blueprint, pretrained: bool) -> nn.Module:
+def build(blueprint: Blueprint, job: Job, pretrained: bool) -> nn.Module:
     library, _, name = blueprint.model.partition(":")
     builder = _build_timm if library == "timm" else _build_torchvision
     with _fetching(f"the pretrained weights of {blueprint.model}") if pretrained else contextlib.nullcontext():
-        return builder(name, blueprint, pretrained)
+        model = builder(name, blueprint, pretrained)
+    if pretrained and blueprint.published not in ("", *map(file_digest, _cached(blueprint.model)[:1])):
+        raise KdpipeError(f"The published weights of {blueprint.model} have changed. To use them, add --force resolve.")
+    return model
+
+
+def weight_files(blueprint: Blueprint, job: Job) -> dict[str, str]:
+    """Digests by path: of its weights, which are downloaded if need be, and of what says that they are the latest."""
+    if not _cached(blueprint.model):
+        build(blueprint, job, pretrained=True)
+    return {str(path): file_digest(path) for path in _cached(blueprint.model)}
+
+
+def _cached(model: str) -> list[Path]:
+    from huggingface_hub import try_to_load_from_cache
+
+    library, _, name = model.partition(":")
+    config = _timm_config(name) if library == "timm" else _torchvision_weights(name)
+    if library == "timm" and config.hf_hub_id:
+        repository, _, revision = config.hf_hub_id.partition("@")
+        for file in ("model.safetensors", "open_clip_model.safetensors", config.hf_hub_filename or "pytorch_model.bin"):
+            if isinstance(path := try_to_load_from_cache(repository, file, revision=revision or None), str):
+                return list(filter(Path.is_file, [Path(path), Path(path).parents[2] / "refs" / (revision or "main")]))
+    return list(filter(Path.is_file, [Path(torch.hub.get_dir(), "checkpoints", Path(config.url or "").name)]))
 
 
 @contextlib.contextmanager

@@ -1,6 +1,7 @@
 """Notices which files a user's code opens, so that their content can be part of a key."""
 
 import contextlib
+import inspect
 import os
 import site
 import sys
@@ -11,11 +12,9 @@ from functools import cache
 from pathlib import Path
 from types import FrameType
 from typing import Any
-from unittest import mock
-
-import safetensors.torch
 
 from kdpipe.specs.user_code import Read, local_imports
+from kdpipe.unofficial import safetensors_audited
 
 _SYSTEM = ("/proc", "/sys", "/dev", "/etc", "/usr/lib", "/usr/share")
 _CACHES = ("HF_HOME", "HF_HUB_CACHE", "TORCH_HOME", "XDG_CACHE_HOME")
@@ -36,16 +35,9 @@ def watching(code: Path) -> Iterator[list[Read]]:
     """When the block ends, the list has the files that `code` or its local imports opened, or tried to, in order."""
     _install_hook()
     watch, reads = _Watch({str(file) for file in (code, *local_imports(code))}), list[Read]()
-    safe_open = safetensors.safe_open
-
-    def audited(filename: Any, *arguments: Any, **options: Any) -> Any:
-        """safetensors opens files outside Python."""
-        sys.audit("open", filename, "r", os.O_RDONLY)
-        return safe_open(filename, *arguments, **options)
-
     _watches.append(watch)
     try:
-        with mock.patch("safetensors.safe_open", audited), mock.patch("safetensors.torch.safe_open", audited):
+        with safetensors_audited():
             yield reads
     finally:
         _watches.remove(watch)
@@ -61,7 +53,7 @@ def _install_hook() -> None:
 def _on_event(event: str, arguments: tuple[Any, ...]) -> None:
     if event != "open" or not _watches or isinstance(arguments[0], int):
         return
-    watch, frame = _watches[-1], sys._getframe().f_back
+    watch, frame = _watches[-1], inspect.currentframe()
     while frame and frame.f_code.co_filename not in watch.code and not _loads_code(frame):
         frame = frame.f_back
     if frame and frame.f_code.co_filename in watch.code:

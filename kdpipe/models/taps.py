@@ -8,7 +8,8 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from kdpipe.models.layers import Layer, as_map
+from kdpipe.facts.models import Layer
+from kdpipe.models.layers import as_map
 from kdpipe.models.network import Network
 
 

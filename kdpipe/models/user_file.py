@@ -9,7 +9,10 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from torch import nn
+
 from kdpipe.errors import InputError, KdpipeError
+from kdpipe.facts.models import Blueprint
 from kdpipe.files import file_digest
 from kdpipe.job import Job
 from kdpipe.specs.user_code import file_token, imports_digest, local_imports
@@ -58,3 +61,11 @@ def opened(name: str, imports: str, job: Job, reads: Sequence[str] = ()) -> Iter
         for known in sys.modules.keys() - imported:  # the next build must see their edits
             if getattr(sys.modules[known], "__file__", None) in local:
                 del sys.modules[known]
+
+
+def build(blueprint: Blueprint, job: Job, pretrained: bool) -> nn.Module:
+    with opened(blueprint.model, blueprint.imports, job, blueprint.reads) as factory:
+        model = factory(num_classes=blueprint.classes)
+        if not isinstance(model, nn.Module):
+            raise TypeError(f"it returned {type(model).__name__}, not a torch.nn.Module")
+    return model

@@ -4,33 +4,26 @@ import queue
 import threading
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import TYPE_CHECKING
 
 from kdpipe.errors import KdpipeError
+from kdpipe.facts.training import Epoch
 from kdpipe.files import Json, require_space
 from kdpipe.pipeline import records
 from kdpipe.pipeline.curves import Curves
 from kdpipe.pipeline.display import Display
-from kdpipe.pipeline.graph.inputs import Memo
 from kdpipe.pipeline.host import Host
+from kdpipe.pipeline.request import Ranks, Request
 from kdpipe.pipeline.resources import Resources
-from kdpipe.pipeline.stage import Stage
+from kdpipe.pipeline.stage import AnyStage
 from kdpipe.pipeline.store import Store
+from kdpipe.record import from_json
 from kdpipe.results import StageResult
 
-
-def request_for(stage: Stage, store: Store, files: dict[str, str]) -> Json:
-    """What a worker needs to build a stage."""
-    return {
-        "store": str(store.root),
-        "id": stage.id,
-        "ingredients": stage.ingredients,
-        "needs": {role: other.id for role, other in stage.needs.items()},
-        "files": files,
-        "context": stage.context,
-        "alone": stage.alone,
-    }
+if TYPE_CHECKING:
+    from kdpipe.pipeline.scheduler import Scheduling
 
 
 @dataclass
@@ -38,7 +31,7 @@ class Order:
     """What one run wants built."""
 
     run: str
-    stages: list[Stage]
+    stages: list[AnyStage]
     """Each after those it needs, built or not."""
     files: dict[str, str]
     failed: bool = False
@@ -54,15 +47,13 @@ class Builder:
     resources: Resources = field(default_factory=Resources)
 
     def __post_init__(self) -> None:
-        self.memo, self.stopping, self.curves = Memo(), threading.Event(), Curves(self.resources.tensorboard)
+        self.stopping, self.curves = threading.Event(), Curves(self.resources.tensorboard)
         self.outcomes: dict[str, StageResult] = {}
         self.failures: dict[str, Exception] = {}
         self.doomed: set[str] = set()
         """Forced stages that are still to be discarded."""
         self.forced: set[str] = set()
-        self.scheduler_found = False
-        """A central scheduler that has answered once is waited for when it goes away."""
-        self.scheduler_first_asked: float | None = None
+        self._scheduling: Scheduling | None = None
         self._present: set[str] = set()
         self._orders: dict[str, list[Order]] = {}
         self._idle: queue.LifoQueue[int] = queue.LifoQueue()
@@ -74,13 +65,13 @@ class Builder:
     def earlier_runs(self) -> dict[str, Json]:
         return records.last_stages(self.store)
 
-    def has(self, stage: Stage) -> bool:
+    def has(self, stage: AnyStage) -> bool:
         """A stage that was seen whole is not checked again."""
         if stage.id not in self._present and stage.id not in self.doomed and self.store.has(stage.id):
             self._present.add(stage.id)
         return stage.id in self._present
 
-    def force(self, stage: Stage) -> None:
+    def force(self, stage: AnyStage) -> None:
         if stage.id not in self.forced:
             self.forced.add(stage.id)
             self.doomed.add(stage.id)
@@ -90,7 +81,7 @@ class Builder:
         """A failure ends every order that has the stage, and is left in `failures`."""
         for order in orders:
             order.failed = any(stage.id in self.failures for stage in order.stages)
-        pending: dict[str, Stage] = {}
+        pending: dict[str, AnyStage] = {}
         self._orders = {}
         for order in (order for order in orders if not order.failed):
             for stage in (stage for stage in order.stages if not self.has(stage)):
@@ -109,14 +100,15 @@ class Builder:
         )
         require_space(self.store.root, max(sum(stage.disk for stage in stages) for stages in unbegun))
         self._slots, self._named = len(self.hosts) if side_by_side else 1, len(orders) > 1
-        from kdpipe.pipeline import scheduler
+        from kdpipe.pipeline.scheduler import Scheduling  # a cached run need not import Luigi
 
-        scheduler.build(list(pending.values()), self, self._slots)
+        self._scheduling = self._scheduling or Scheduling(self, self.resources.scheduler, self.display.say)
+        self._scheduling.build(list(pending.values()), self._slots)
 
-    def is_wanted(self, stage: Stage) -> bool:
+    def is_wanted(self, stage: AnyStage) -> bool:
         return not all(order.failed for order in self._orders[stage.id])
 
-    def run_of(self, stage: Stage) -> str:
+    def run_of(self, stage: AnyStage) -> str:
         return self._orders[stage.id][0].run
 
     def interrupt(self) -> None:
@@ -124,14 +116,13 @@ class Builder:
         for host in self.hosts:
             host.interrupt()
 
-    def execute(self, stage: Stage, tell: Callable[[str, float], None]) -> None:
+    def execute(self, stage: AnyStage, tell: Callable[[str, float], None]) -> None:
         """`tell` is given the progress in words, and as a share."""
         order, slot, started = self._orders[stage.id][0], self._idle.get(), time.monotonic()
         resources, shared = self.resources, len(self._orders[stage.id]) > 1
-        request = request_for(stage, self.store, order.files)
-        request["context"] = stage.context | {"slot": [slot % self._slots, self._slots]}
-        if stage.parallel and resources.devices * resources.nodes > 1:
-            request["ranks"] = {"devices": resources.devices, "nodes": resources.nodes, "master": resources.master}
+        request = replace(Request.of(stage, self.store.root, order.files), slot=(slot % self._slots, self._slots))
+        if stage.kind.parallel and resources.devices * resources.nodes > 1:
+            request = replace(request, ranks=Ranks(resources.devices, resources.nodes, resources.master))
         cell = order.run.partition("/")[2] if self._named and not shared else ""
         outcome = StageResult(stage.name, "failed")
         try:
@@ -139,7 +130,7 @@ class Builder:
 
                 def listen(event: Json) -> None:
                     if event["event"] == "curves":
-                        self.curves.write(order.run, stage, event["history"])
+                        self.curves.write(order.run, stage, from_json(list[Epoch], event["history"]))
                     else:
                         tell(show(event), event["done"] / max(1, event["total"]))
 

@@ -4,8 +4,8 @@ import importlib.util
 from pathlib import Path
 
 from kdpipe.errors import InputError
-from kdpipe.files import Json
-from kdpipe.pipeline.stage import Stage
+from kdpipe.facts.training import Epoch
+from kdpipe.pipeline.stage import AnyStage
 
 
 class Curves:
@@ -16,7 +16,7 @@ class Curves:
             raise InputError('--tensorboard needs an extra: pip install "kdpipe[tensorboard]".')
         self.folder = folder
 
-    def write(self, run: str, stage: Stage, history: list[Json]) -> None:
+    def write(self, run: str, stage: AnyStage, history: list[Epoch]) -> None:
         """Adds the epochs that the stage's folder does not hold yet."""
         if not self.folder or not history:
             return
@@ -27,11 +27,10 @@ class Curves:
         if new := history[int(count.read_text() or 0) if count.exists() else 0 :]:
             writer = Writer(str(folder))
             for record in new:
-                scalars = {f"loss/{name}": value for name, value in record["losses"].items()}
-                scalars |= {
-                    f"val/{key}": record["val"][key] for key in ("top1", "balanced_accuracy") if "val" in record
-                }
+                scalars = {f"loss/{name}": value for name, value in record.losses.items()}
+                if record.val:
+                    scalars |= {"val/top1": record.val.top1, "val/balanced_accuracy": record.val.balanced_accuracy}
                 for tag, value in scalars.items():
-                    writer.add_scalar(tag, value, record["epoch"])
+                    writer.add_scalar(tag, value, record.epoch)
             writer.close()
             count.write_text(str(len(history)))

@@ -19,7 +19,7 @@ def duration(seconds: float) -> str:
     return f"{seconds / 60:.0f} min" if seconds < 6000 else f"{seconds / 3600:.1f} h"
 
 
-class _Pace:
+class _TimeLeft:
     """Time left, from the rate since this piece of work began or resumed."""
 
     def __init__(self) -> None:
@@ -50,18 +50,18 @@ class Display:
     @contextlib.contextmanager
     def stage(self, name: str, cell: str) -> Iterator[Callable[[Json], str]]:
         """Yields a function that shows a progress event, and returns it in words."""
-        pace, said_at, waited = _Pace(), time.monotonic(), False
+        time_left, said_at, waited = _TimeLeft(), time.monotonic(), False
 
         def as_lines(event: Json) -> str:
             nonlocal said_at, waited
-            text, waiting = pace.describe(event), not event["total"]
+            text, waiting = time_left.describe(event), not event["total"]
             if time.monotonic() - said_at > _SECONDS_BETWEEN_LINES or (waiting and not waited):
                 said_at, waited = time.monotonic(), waiting
                 self.say(_line(name, text, cell))
             return text
 
         def as_bar(event: Json) -> str:
-            text = pace.describe(event)
+            text = time_left.describe(event)
             self._bars.update(row, description=f"{text}  {cell}", completed=event["done"], total=event["total"] or None)
             return text
 

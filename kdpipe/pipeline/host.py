@@ -13,6 +13,8 @@ from pathlib import Path
 import kdpipe
 from kdpipe.errors import OUT_OF_MEMORY, InputError, KdpipeError
 from kdpipe.files import Json
+from kdpipe.pipeline.request import Request
+from kdpipe.record import to_json
 
 _START = "import sys; sys.path.append(sys.argv[1]); from kdpipe.pipeline.worker import main; main()"
 ENVIRONMENT = {"ORT_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
@@ -24,13 +26,13 @@ class Host:
         self._process: subprocess.Popen[str] | None = None
         self._lock, self._busy = threading.Lock(), False
 
-    def run(self, request: Json, listen: Callable[[Json], None], stopping: threading.Event) -> str:
+    def run(self, request: Request, listen: Callable[[Json], None], stopping: threading.Event) -> str:
         """Builds one stage, and says whether it ran, resumed or was found cached."""
         with self._lock:
             if stopping.is_set():
                 raise KeyboardInterrupt
             process = self._process = self._process or _start()
-            self._send(json.dumps(request))
+            self._send(json.dumps(to_json(request)))
             self._busy = True
         assert process.stdout
         try:

@@ -4,24 +4,27 @@ import os
 import sys
 import threading
 from collections.abc import Callable
+from dataclasses import replace
 from datetime import timedelta
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch.distributed as distributed
 
+from kdpipe import unofficial
 from kdpipe.files import read_json
+from kdpipe.hardware import detect
 from kdpipe.job import T, Team
+from kdpipe.pipeline.request import Request
 from kdpipe.pipeline.worker import Worker, keep_freed_memory
-from kdpipe.training.machine import detect
+from kdpipe.record import from_json
 
 _LONGEST_SILENCE = timedelta(minutes=10)
 
 
 class Ranks(Team):
     def __init__(self) -> None:
-        backend = "cpu:gloo,cuda:nccl" if detect()["device"] == "cuda" else "gloo"
+        backend = "cpu:gloo,cuda:nccl" if detect().device == "cuda" else "gloo"
         distributed.init_process_group(backend, timeout=_LONGEST_SILENCE)
         self.rank, self.size = distributed.get_rank(), distributed.get_world_size()
 
@@ -48,23 +51,21 @@ def _end_with_the_parent() -> None:
 def launch() -> None:
     """torchrun, with the command's arguments."""
     from torch.distributed import run
-    from torch.distributed.elastic.rendezvous import static_tcp_rendezvous
 
-    if os.environ.get("USE_LIBUV") == "0":  # the ranks heed this, but the launcher's own store does not
-        names = vars(static_tcp_rendezvous)
-        names["TCPStore"] = partial(names["TCPStore"], use_libuv=False)
+    if os.environ.get("USE_LIBUV") == "0":
+        unofficial.launch_without_libuv()
     _end_with_the_parent()
     run.main()
 
 
 def main(path: Path) -> None:
     _end_with_the_parent()
-    worker, request = Worker(os.fdopen(os.dup(1), "w")), read_json(path)
+    worker, request = Worker(os.fdopen(os.dup(1), "w")), from_json(Request, read_json(path))
     os.dup2(os.open(os.devnull, os.O_RDWR), 0)
     os.dup2(2 if os.environ["RANK"] == "0" else 0, 1)
     keep_freed_memory()
-    (slot, slots), devices = request["context"]["slot"], request["ranks"]["devices"]
-    request["context"]["slot"] = [slot * devices + int(os.environ["LOCAL_RANK"]), slots * devices]
+    (slot, slots), devices = request.slot, int(os.environ["LOCAL_WORLD_SIZE"])
+    request = replace(request, slot=(slot * devices + int(os.environ["LOCAL_RANK"]), slots * devices))
     try:
         team = Ranks()
         worker.compute(request, path.parent / f"rank-{team.rank}" if team.rank else path.parent, team)

@@ -8,7 +8,7 @@ import uuid
 from collections.abc import Iterable, Iterator
 
 from kdpipe.files import Json, digest_of, read_json, write_json
-from kdpipe.pipeline.stage import Stage
+from kdpipe.pipeline.stage import AnyStage
 from kdpipe.pipeline.store import Store
 
 _DIGEST = re.compile(r"[0-9a-f]{24}")
@@ -21,7 +21,7 @@ def read_all(store: Store) -> list[Json]:
     return sorted(complete, key=lambda record: record["time"])
 
 
-def write(store: Store, name: str, status: str, stages: Iterable[Stage]) -> None:
+def write(store: Store, name: str, status: str, stages: Iterable[AnyStage]) -> None:
     """Each graph has a record of its own, so that a quick trial does not erase that of a finished or resumable run."""
     by_name = {stage.name: {"id": stage.id, **stage.ingredients} for stage in stages}
     path = store.root / "runs" / f"{digest_of([name, by_name])[:24]}.json"
@@ -50,7 +50,7 @@ def present(store: Store) -> Iterator[None]:
             (store.root / lock.lock_file).unlink()
 
 
-def why_pending(stage: Stage, before: Json | None, store: Store) -> str:
+def why_pending(stage: AnyStage, before: Json | None, store: Store) -> str:
     if store.partial(stage.id).exists():
         return "running now" if store.is_held(stage.id) else "resumes where it stopped"
     if store.folder(stage.id).exists():
@@ -65,7 +65,7 @@ def why_pending(stage: Stage, before: Json | None, store: Store) -> str:
     inputs = [
         name for name in before["inputs"] | now["inputs"] if before["inputs"].get(name) != now["inputs"].get(name)
     ]
-    names = dict.fromkeys(stage.inputs[role].name if role in stage.inputs else role for role in inputs)
+    names = dict.fromkeys(stage.needs[role].name if role in stage.needs else role for role in inputs)
     return "; ".join(changes[:3] + ([f"{', '.join(names)} changed"] if names else [])) or "its method changed"
 
 

@@ -98,9 +98,9 @@ class Store:
         if not folder.exists():
             return
         listed = self.manifest(stage).get("files")
-        own = {"manifest.json", *(also or []), *(listed if isinstance(listed, dict) else [])}
+        ours = {"manifest.json", *(also or []), *(listed if isinstance(listed, dict) else [])}
         for path in sorted(folder.iterdir(), key=lambda path: path.name == "manifest.json"):
-            if path.name in own and not path.is_dir():
+            if path.name in ours and not path.is_dir():
                 path.unlink()
         if any(folder.iterdir()):
             (self.root / "set-aside").mkdir(exist_ok=True)
@@ -127,14 +127,14 @@ class Store:
     @contextlib.contextmanager
     def claim(self, stage: str, alone: bool, waiting: Callable[[], None]) -> Iterator[None]:
         """Makes the caller the stage's only writer and, with `alone`, the only stage running in this store."""
-        own, quiet = self.lock(stage), self.lock("quiet")
+        ours, quiet = self.lock(stage), self.lock("quiet")
         with contextlib.ExitStack() as held:
-            while not own.is_locked:
+            while not ours.is_locked:
                 with contextlib.suppress(Timeout), quiet.acquire(timeout=0.2):
-                    held.enter_context(own.acquire(timeout=0))
+                    held.enter_context(ours.acquire(timeout=0))
                     if alone:
                         held.enter_context(quiet.acquire())
-                if not own.is_locked:
+                if not ours.is_locked:
                     waiting()
                     time.sleep(0.1)
             while alone and any(name != stage and STAGE_ID.fullmatch(name) for name in self.held("*-*")):

@@ -1,32 +1,45 @@
 """The Luigi task that stands for a stage."""
 
 import contextlib
+import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 from http.client import HTTPException
-from typing import Any
+from typing import Any, Protocol
 
 import luigi
 from luigi.rpc import RPCError
 from luigi.task_register import Register
 
 from kdpipe.errors import KdpipeError
-from kdpipe.pipeline.builder import Builder
-from kdpipe.pipeline.stage import Stage
+from kdpipe.pipeline.stage import AnyStage, unnumbered
 
 UNREACHABLE = (RPCError, OSError, HTTPException)
 """Luigi passes on some of its HTTP client's errors, such as a tunnel's whose far end is down."""
 _SECONDS_BETWEEN_REPORTS = 2
 
 
+class Builder(Protocol):
+    """What Luigi's tasks and workers ask of the command that they serve."""
+
+    stopping: threading.Event
+
+    def has(self, stage: AnyStage) -> bool: ...
+    def is_wanted(self, stage: AnyStage) -> bool: ...
+    def run_of(self, stage: AnyStage) -> str: ...
+    def execute(self, stage: AnyStage, tell: Callable[[str, float], None]) -> None: ...
+    def interrupt(self) -> None: ...
+
+
 class StageTask(luigi.Task):
     key = luigi.Parameter()
     of = luigi.Parameter(significant=False)
 
-    stage: Stage
+    stage: AnyStage
     builder: Builder
     upstream: list["StageTask"]
+    is_central: bool
     _reported = 0.0
 
     def requires(self) -> Any:
@@ -47,7 +60,7 @@ class StageTask(luigi.Task):
         self.builder.execute(self.stage, self._report)
 
     def _report(self, words: str, share: float) -> None:
-        if self.builder.resources.scheduler and time.monotonic() - self._reported > _SECONDS_BETWEEN_REPORTS:
+        if self.is_central and time.monotonic() - self._reported > _SECONDS_BETWEEN_REPORTS:
             with contextlib.suppress(*UNREACHABLE):  # the work goes on while the scheduler is away
                 self.set_status_message(words)  # type: ignore[misc]
                 self.set_progress_percentage(round(100 * share))  # type: ignore[misc]
@@ -60,13 +73,14 @@ def _family(kind: str) -> Any:
     return Register(kind, (StageTask,), {"task_namespace": "kdpipe"})
 
 
-def tasks_for(stages: Sequence[Stage], builder: Builder, timed_last: bool) -> list[StageTask]:
+def tasks_for(stages: Sequence[AnyStage], builder: Builder, is_central: bool, timed_last: bool) -> list[StageTask]:
     """`stages` has each stage after those it needs. With `timed_last`, those that must run alone come last."""
     Register.clear_instance_cache()  # or a later build would be handed this one's tasks
     tasks: dict[str, StageTask] = {}
     for position, stage in enumerate(stages):
-        task = tasks[stage.id] = _family(stage.kind)(key=stage.key, of=builder.run_of(stage))
+        task = tasks[stage.id] = _family(unnumbered(stage.name))(key=stage.key, of=builder.run_of(stage))
         task.upstream = [tasks[other.id] for other in stage.needs.values() if other.id in tasks]
-        late = timed_last and any(other.alone for other in (stage, *stage.ancestors))
-        task.stage, task.builder, task.priority = stage, builder, -position - late * len(stages)
+        late = timed_last and any(other.kind.alone for other in (stage, *stage.ancestors))
+        task.stage, task.builder, task.is_central = stage, builder, is_central
+        task.priority = -position - late * len(stages)
     return list(tasks.values())

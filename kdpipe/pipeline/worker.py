@@ -5,7 +5,6 @@ It reads one JSON request a line, and answers with progress events and one final
 
 import ctypes
 import gc
-import importlib
 import json
 import os
 import queue
@@ -16,21 +15,29 @@ import threading
 import time
 import traceback
 from pathlib import Path
-from typing import TextIO
+from pkgutil import resolve_name
+from typing import Any, TextIO
 
 from kdpipe import __version__
 from kdpipe.errors import InputError, explain
 from kdpipe.files import Json, write_json
 from kdpipe.job import ALONE, Job, Team
+from kdpipe.pipeline.request import Request
 from kdpipe.pipeline.store import Store
+from kdpipe.record import from_json, to_json
 
 _GLIBC = ctypes.CDLL(None) if sys.platform == "linux" and hasattr(ctypes.CDLL(None), "malloc_trim") else None
 
 
-def job_for(request: Json, folder: Path) -> Job:
-    store, settings = Store(Path(request["store"])), request["ingredients"]["settings"]
-    inputs = {role: store.folder(other) for role, other in request["needs"].items()}
-    job = Job(folder / "out", folder / "scratch", settings, inputs, request["files"], request["context"])
+def job_for(request: Request, folder: Path) -> Job[Any, Any]:
+    job = Job(
+        folder / "out",
+        folder / "scratch",
+        request.typed_settings(),
+        request.typed_inputs(),
+        request.files,
+        request.slot,
+    )
     for each in (job.out, job.scratch):
         each.mkdir(parents=True, exist_ok=True)
     return job
@@ -54,9 +61,9 @@ class Worker:
             raise KeyboardInterrupt
         self.progress("waiting for another run", 0, 0)
 
-    def serve(self, request: Json) -> Json:
-        store, stage = Store(Path(request["store"])), request["id"]
-        with store.claim(stage, request["alone"], self.waiting):
+    def serve(self, request: Request) -> Json:
+        store, stage = Store(Path(request.store)), request.id
+        with store.claim(stage, request.alone, self.waiting):
             if store.has(stage):
                 return {"event": "done", "state": "cached"}
             with store.log(stage).open("a") as log:
@@ -72,23 +79,23 @@ class Worker:
                 raise
             return {"event": "done", "state": state}
 
-    def build(self, store: Store, stage: str, request: Json) -> None:
+    def build(self, store: Store, stage: str, request: Request) -> None:
         started = time.monotonic()
-        if "ranks" in request:
+        if request.ranks:
             from kdpipe.pipeline import ranks
 
-            ranks.lead(request, store.partial(stage), self.send, self.stopping)
+            ranks.lead(request, request.ranks, store.partial(stage), self.send, self.stopping)
         else:
             self.compute(request, store.partial(stage), ALONE)
-        store.publish(stage, request["ingredients"] | {"seconds": time.monotonic() - started, "kdpipe": __version__})
+        store.publish(stage, request.ingredients | {"seconds": time.monotonic() - started, "kdpipe": __version__})
 
-    def compute(self, request: Json, folder: Path, team: Team) -> None:
+    def compute(self, request: Request, folder: Path, team: Team) -> None:
         job = job_for(request, folder)
         job.team, job.stopping = team, self.stopping
         if not team.rank:
-            job.progress, job.curves = self.progress, lambda history: self.send({"event": "curves", "history": history})
-        module, _, function = request["ingredients"]["task"].partition(":")
-        write_json(job.out / "facts.json", getattr(importlib.import_module(f"kdpipe.tasks.{module}"), function)(job))
+            job.progress = self.progress
+            job.curves = lambda history: self.send({"event": "curves", "history": to_json(history)})
+        write_json(job.out / "facts.json", to_json(resolve_name(f"kdpipe.tasks.{request.ingredients['task']}")(job)))
 
     def report(self, error: BaseException) -> None:
         message = "The stage's process was told to stop." if isinstance(error, KeyboardInterrupt) else explain(error)
@@ -105,14 +112,14 @@ def keep_freed_memory() -> None:
         _GLIBC.mallopt(-1, 2**31 - 1)  # M_TRIM_THRESHOLD
 
 
-def _listen(requests: TextIO, pending: "queue.SimpleQueue[Json]", stopping: threading.Event) -> None:
+def _listen(requests: TextIO, pending: "queue.SimpleQueue[str]", stopping: threading.Event) -> None:
     try:
         for line in requests:
             if line == "stop\n":
                 stopping.set()
             else:
                 stopping.clear()  # a Ctrl-C between stages was meant for something else
-                pending.put(json.loads(line))
+                pending.put(line)
     finally:
         os._exit(0)  # the pipe closes when the parent ends, however it ends
 
@@ -125,12 +132,12 @@ def main() -> None:
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: worker.stopping.set())
     keep_freed_memory()
-    pending: queue.SimpleQueue[Json] = queue.SimpleQueue()
+    pending: queue.SimpleQueue[str] = queue.SimpleQueue()
     threading.Thread(target=_listen, args=(requests, pending, worker.stopping), daemon=True).start()
     while True:
         request = pending.get()
         try:
-            worker.send(worker.serve(request))
+            worker.send(worker.serve(from_json(Request, json.loads(request))))
         except BaseException as error:
             worker.report(error)
         if (cuda := sys.modules.get("torch.cuda")) and cuda.is_initialized():  # other workers may need the memory

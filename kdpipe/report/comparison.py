@@ -6,7 +6,9 @@ import statistics
 from collections.abc import Sequence
 
 from kdpipe.errors import some
+from kdpipe.facts.delivery import BundleFacts
 from kdpipe.files import Json
+from kdpipe.record import from_json
 from kdpipe.report import verdict
 from kdpipe.report.table import as_csv
 from kdpipe.specs.model import Gates
@@ -17,31 +19,27 @@ _COLUMNS = ("group", "name", "seed", "val", "test", "baseline", "latency_ms", "s
 _COLUMNS += ("val_balanced", "eligible")
 
 
-def _limits(details: Json) -> Json:
-    """Older results list only each gate's outcome."""
-    limits: Json = details.get("limits") or {gate["name"]: gate["limit"] for gate in details["gates"]}
-    return {name: limits.get(name) for name in Gates.model_fields}
-
-
 def _lacks_validation_recall(details: Json) -> bool:
     return "limits" not in details and any(gate["name"].startswith("min_recall") for gate in details["gates"])
 
 
 def _run(result: Json) -> Json:
-    details = result["details"]
-    file, known = details["files"][details["precision"]], details["accuracy_known"]
+    details = from_json(BundleFacts, result["details"])
+    file = details.files[details.precision]
+    # Older results list only each gate's outcome.
+    limits = details.limits or Gates(**{g.name: g.limit for g in details.gates if g.name in Gates.model_fields})
     return {
         "name": result["name"],
-        "seed": details["variant"]["seed"],
-        "val": file["val"]["top1"],
-        "val_balanced": file["val"]["balanced_accuracy"],
-        "test": file["top1"] if known else None,
+        "seed": result["details"]["variant"]["seed"],
+        "val": file.val.top1,
+        "val_balanced": file.val.balanced_accuracy,
+        "test": file.top1 if details.accuracy_known else None,
         "baseline": result["accuracy"].get("baseline"),
-        "latency_ms": file["latency"]["p50"],
-        "size_mb": file["size_mb"],
-        "precision": details["precision"],
+        "latency_ms": file.latency and file.latency.p50,
+        "size_mb": file.size_mb,
+        "precision": details.precision,
         "passed": result["status"] == "ok",
-        "eligible": verdict.holds_on_validation(file, _limits(details), details["classes"]),
+        "eligible": verdict.holds_on_validation(file, limits, result["details"]["classes"]),
         "model": result["model"],
     }
 

@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 from PIL import Image
 
-from kdpipe.files import Json
+from kdpipe.facts.training import Epoch
 from kdpipe.job import Array
 from kdpipe.specs.methods import GENERATOR_TERM
 
@@ -31,10 +31,10 @@ def strip(pictures: Array) -> str:
     return photo(row, "png")
 
 
-def curves(histories: dict[str, list[Json]]) -> list[str]:
+def curves(histories: dict[str, list[Epoch]]) -> list[str]:
     """Validation accuracy, and training loss."""
-    accuracy = {n: [(r["epoch"], 100 * r["val"]["top1"]) for r in h if "val" in r] for n, h in histories.items()}
-    loss = {name: [(r["epoch"], _student_loss(r["losses"])) for r in history] for name, history in histories.items()}
+    accuracy = {n: [(r.epoch, 100 * r.val.top1) for r in h if r.val] for n, h in histories.items()}
+    loss = {name: [(r.epoch, _student_loss(r.losses)) for r in history] for name, history in histories.items()}
     scale = "log" if all(value > 0 for points in loss.values() for _, value in points) else "linear"
     charts = [_chart("Validation accuracy, %", accuracy, "linear")] if any(accuracy.values()) else []
     return [*charts, _chart("Training loss", loss, scale)]

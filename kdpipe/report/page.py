@@ -8,8 +8,12 @@ import numpy as np
 
 from kdpipe import __version__
 from kdpipe.data.images import Images
+from kdpipe.facts.data import LabelledFacts
+from kdpipe.facts.delivery import BundleFacts, Card, Interface, ReportFacts
+from kdpipe.facts.training import Epoch
 from kdpipe.files import Json, read_json
 from kdpipe.job import Array
+from kdpipe.record import Record
 from kdpipe.report import figures
 from kdpipe.report.templating import templates
 
@@ -18,22 +22,29 @@ _MOST_CLASSES = 20
 _IN_A_STRIP = 16
 
 
-def model_card(facts: Json) -> str:
-    versions = {"kdpipe": __version__} | {name: metadata.version(name) for name in ("torch", "onnx")}
+class Story(Record):
+    """How the run went, beside its results."""
+
+    data: LabelledFacts
+    problems: list[str]
+    recipe: dict[str, str]
+    graph: dict[str, list[str]]
+    folders: dict[str, Path]
+    histories: dict[str, list[Epoch]]
+
+
+def model_card(facts: BundleFacts, data: LabelledFacts, card: Card, interface: Interface) -> str:
     import onnxruntime
 
-    return templates.get_template("card.md").render(facts, versions=versions | {"onnxruntime": onnxruntime.__version__})
+    versions = {"kdpipe": __version__} | {name: metadata.version(name) for name in ("torch", "onnx")}
+    versions["onnxruntime"] = onnxruntime.__version__
+    return templates.get_template("card.md").render(
+        vars(facts), data=data, card=card, interface=interface, versions=versions
+    )
 
 
-def render(
-    facts: Json,
-    stages: Json,
-    folders: dict[str, Path],
-    graph: Json,
-    test: Images,
-    names: list[str],
-    probabilities: Array,
-) -> str:
+def render(facts: ReportFacts, story: Story, test: Images, names: list[str], probabilities: Array) -> str:
+    folders, graph = story.folders, story.graph
     predicted = probabilities.argmax(1)
     wrong = np.flatnonzero(predicted != test.labels)
     worst = wrong[np.argsort(-probabilities.max(1)[wrong], kind="stable")][:_MOST_MISTAKES]
@@ -41,25 +52,25 @@ def render(
         {
             "picture": figures.photo(pixels),
             "name": names[row],
-            "truth": facts["classes"][test.labels[row]],
-            "said": facts["classes"][predicted[row]],
+            "truth": facts.classes[test.labels[row]],
+            "said": facts.classes[predicted[row]],
             "probability": probabilities[row].max(),
         }
         for row, pixels in zip(worst, test.pixels(worst), strict=True)
     ]
     pairs = Counter(zip(test.labels.tolist(), predicted.tolist(), strict=True))
     confused = [number for pair, _ in pairs.most_common() if pair[0] != pair[1] for number in pair]
-    shown = sorted(list(dict.fromkeys([*confused, *range(len(facts["classes"]))]))[:_MOST_CLASSES])
+    shown = sorted(list(dict.fromkeys([*confused, *range(len(facts.classes))]))[:_MOST_CLASSES])
     seconds = {name: read_json(folder / "manifest.json")["seconds"] for name, folder in folders.items()}
     return templates.get_template("report.html").render(
-        facts,
+        vars(facts) | vars(story),
         mistakes=mistakes,
         wrong=len(wrong),
         confusion={"classes": shown, "rows": [[pairs[true, said] for said in shown] for true in shown]},
-        curves=figures.curves({name: about["history"] for name, about in stages.items() if "history" in about}),
+        curves=figures.curves(story.histories),
         stages={name: seconds.get(name) for name in graph},
         edges=_edges(graph),
-        **(_generated(folders["generated"], facts["classes"]) if "generated" in folders else {"generated": None}),
+        **(_generated(folders["generated"], facts.classes) if "generated" in folders else {"generated": None}),
     )
 
 

@@ -7,7 +7,6 @@ from typing import Literal
 
 from kdpipe.errors import did_you_mean
 
-ModelKind = Literal["builtin", "timm", "torchvision", "source", "onnx"]
 HUB = "hf-hub:"
 USER_CODE = re.compile(r".+\.py:\w+")
 _USUAL = ("lenet5", "lenet5_half", "mlp_1200", "mlp_800", "cifar_resnet8", "cifar_resnet20", "projection_net")
@@ -52,17 +51,33 @@ def family(name: str) -> str | None:
     return found.family if (found := builtin(name)) else None
 
 
+@dataclass(frozen=True)
+class ModelKind:
+    pattern: str
+    """Matches its names."""
+    build: str
+    """The function that makes the module, as `module:name` under kdpipe."""
+    is_published: bool = False
+    is_for_photos: bool = False
+    is_file: bool = False
+    """Whether the name is a path, which a key replaces by the file's digest."""
+    is_code: bool = False
+    teacher_source: str = ""
+    """For a model that comes with its weights and gives outputs only: its module in kdpipe.teachers."""
+
+
+MODEL_KINDS = [
+    ModelKind("(timm|torchvision):.*", "models.published:build", is_published=True, is_for_photos=True),
+    ModelKind(r"(?i).*\.onnx", "models.onnx_model:build", is_for_photos=True, is_file=True, teacher_source="onnx"),
+    ModelKind(USER_CODE.pattern, "models.user_file:build", is_file=True, is_code=True),
+    ModelKind(_BUILTIN.pattern, "models.builtin:build"),
+]
+
+
 def model_kind(name: str) -> ModelKind:
-    if name.startswith("timm:"):
-        return "timm"
-    if name.startswith("torchvision:"):
-        return "torchvision"
-    if name.lower().endswith(".onnx"):
-        return "onnx"
-    if USER_CODE.fullmatch(name):
-        return "source"
-    if builtin(name):
-        return "builtin"
+    builtin(name)  # which refuses an impossible size
+    if kind := next((kind for kind in MODEL_KINDS if re.fullmatch(kind.pattern, name)), None):
+        return kind
     raise ValueError(
         f'Unknown model "{name}".{did_you_mean(name, _USUAL)} '
         f"Use a built-in name such as {', '.join(_USUAL)}, or timm:NAME, torchvision:NAME or FILE.py:FUNCTION."
@@ -70,7 +85,7 @@ def model_kind(name: str) -> ModelKind:
 
 
 def is_published(model: str) -> bool:
-    return model_kind(model) in ("timm", "torchvision")
+    return model_kind(model).is_published
 
 
 def architecture(model: str, size: Sequence[int], precision: str) -> str:

@@ -53,7 +53,7 @@ def _existing_file(text: str, info: ValidationInfo) -> str:
 def model_name(name: str, info: ValidationInfo) -> str:
     name = re.sub(r"\A(timm:)?hf[-_]hub:", f"timm:{HUB}", name)
     kind = model_kind(name)
-    return _user_code(name, info) if kind == "source" else _existing_file(name, info) if kind == "onnx" else name
+    return _user_code(name, info) if kind.is_code else _existing_file(name, info) if kind.is_file else name
 
 
 def trainable_model(name: str, info: ValidationInfo) -> str:
@@ -108,11 +108,11 @@ per_channel = BeforeValidator(_listed(1), json_schema_input_type=float | list[fl
 Column = Annotated[str | Count, either("Give a column's name, or its number counting from 1.")]
 
 
-def one_of(known: dict[str, Any], own: bool = False) -> Any:
-    """With `own`, a user's FILE.py:CLASS too."""
+def one_of(known: dict[str, Any], users: bool = False) -> Any:
+    """With `users`, a user's FILE.py:CLASS too."""
 
     def validate(name: str, info: ValidationInfo) -> str:
-        if own and USER_CODE.fullmatch(name):
+        if users and USER_CODE.fullmatch(name):
             return _user_code(name, info)
         if name not in known:
             raise ValueError(f'Unknown method "{name}".{did_you_mean(name, known)} Choose from {", ".join(known)}.')

@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from kdpipe.files import Json
+from kdpipe.specs.catalog import family
 from kdpipe.specs.fields import Count, Positive, Share, TrainableModel, Weight
 
 Need = Literal["nothing", "outputs", "live outputs", "maps", "network", "no data"]
@@ -29,10 +30,12 @@ class Setting:
     kind: Any
     default: Any
     description: str
+    shapes_graph: bool = False
+    """Whether planning alone reads it."""
 
 
 @dataclass(frozen=True)
-class MethodInfo:
+class MethodEntry:
     target: str
     """The class, as `module:name` under kdpipe.methods."""
     summary: str
@@ -42,6 +45,28 @@ class MethodInfo:
     """Why it can only be a block's main method."""
     why_not_sharded: str = ""
     """Why it cannot train on several devices."""
+    is_plain: bool = False
+    """Whether it learns from the labels alone, as the baseline does."""
+    may_fall_back: bool = False
+    """Whether it gives way to the labels when the default teacher proves useless."""
+    student: Callable[[str | None, str | None], str | None] = lambda asked, teacher: asked
+    """Its student's model, from the spec's and a trainable teacher's. None leaves it to the recipe."""
+    companions: Callable[[Json, str, str | None], list[str]] = lambda options, student, asked: []
+    """The models that are trained beside the student."""
+    companions_compete: bool = False
+    """Whether one of them may be delivered."""
+    sizes_apart: bool = False
+    """Whether they have input sizes of their own."""
+    cuts_student: bool = False
+    generations: Callable[[Json], int] | None = None
+    """How many students teach each other in turn."""
+    starts_from_baseline: Callable[[Json], bool] = lambda options: False
+    low_precision: bool = False
+    pairs_middle: bool = False
+    """Whether it pairs one middle layer, and not the last few stages."""
+    least_pairs: int = 1
+    copies_units: bool = False
+    """For growth: new units are copies, and kernels keep their size."""
 
     def need(self, options: Json) -> Need:
         return self.needs(options) if callable(self.needs) else self.needs
@@ -90,11 +115,14 @@ _PEERS = {
         Annotated[list[TrainableModel], Field(min_length=1, max_length=15)],
         None,
         "The models that learn beside the student. By default, one more of its kind.",
+        shapes_graph=True,
     )
 }
 _BOOSTER = {"booster_blocks": Setting(Annotated[int, Field(ge=1, le=32)], 2, "The booster's extra blocks a stage.")}
-_PROJECTION = {"trainer": Setting(TrainableModel, None, "The ordinary network that learns beside the hashed one.")}
-_GENERATIONS = {"generations": Setting(Annotated[int, Field(ge=1, le=32)], 2, "How many students learn in turn.")}
+_PROJECTION = {
+    "trainer": Setting(TrainableModel, None, "The ordinary network that learns beside the hashed one.", True)
+}
+_GENERATIONS = {"generations": Setting(Annotated[int, Field(ge=1, le=32)], 2, "How many students learn in turn.", True)}
 _APPRENTICE = {
     "scheme": Setting(Literal["A", "B", "C"], "B", "A trains the teacher too; B does not; C starts from the baseline."),
     "precision": Setting(Literal["ternary", "int4", "int8"], "int4", "Of the hidden layers' weights."),
@@ -114,73 +142,112 @@ _OWN_NETWORKS = "it decides which networks are trained"
 _ALTERNATES = "it alternates between two networks' updates"
 _NO_IMAGES = "it makes its own images"
 
+ON_LABELS = "labels"
+
+
+def _trainer(options: Json, student: str, asked: str | None) -> list[str]:
+    return [options["trainer"] or (None if asked in (student, "auto") else asked) or "cifar_resnet8"]
+
+
 METHODS = {
-    "labels": MethodInfo(
+    ON_LABELS: MethodEntry(
         "labels:Labels",
         "The labels alone.",
         "nothing",
         {"smoothing": Setting(Share, 0.1, "Label smoothing.")},
         "the main method has a label term already",
+        is_plain=True,
     ),
-    "kd": MethodInfo("kd:SoftTargets", "Soft targets.", settings=_KD),
-    "logits": MethodInfo("logits:LogitRegression", "Regression on the logits.", settings=_WEIGHT),
-    "noisy": MethodInfo("noisy:NoisyTeacher", "Regression on noisy logits.", settings=_WEIGHT | _NOISE),
-    "dkd": MethodInfo("dkd:Decoupled", "Soft targets, the label's class apart.", settings=_SOFT | _DECOUPLED),
-    "dist": MethodInfo(
+    "kd": MethodEntry("kd:SoftTargets", "Soft targets.", settings=_KD, may_fall_back=True),
+    "logits": MethodEntry("logits:LogitRegression", "Regression on the logits.", settings=_WEIGHT),
+    "noisy": MethodEntry("noisy:NoisyTeacher", "Regression on noisy logits.", settings=_WEIGHT | _NOISE),
+    "dkd": MethodEntry("dkd:Decoupled", "Soft targets, the label's class apart.", settings=_SOFT | _DECOUPLED),
+    "dist": MethodEntry(
         "dist:Correlations",
         "Correlations of the probabilities.",
         settings=_SOFT,
         why_not_sharded="it correlates over the whole batch",
     ),
-    "adversarial": MethodInfo(
+    "adversarial": MethodEntry(
         "adversarial:Adversarial", "A discriminator on the logits.", "outputs", _WEIGHT, _ALTERNATES, _ALTERNATES
     ),
-    "function_matching": MethodInfo(
+    "function_matching": MethodEntry(
         "function_matching:FunctionMatching",
         "Soft targets on mixed images.",
         "live outputs",
         _SOFT | _temperature(1.0),
         "it mixes the images, so they have no label",
     ),
-    "attention": MethodInfo("attention:Attention", "Where the activations lie.", "maps", _WEIGHT | _pairs(3)),
-    "nst": MethodInfo("nst:Selectivity", "The channels' distribution.", "maps", _WEIGHT | _pairs(1) | _KERNEL),
-    "review": MethodInfo("review:Review", "Fused maps of every stage.", "maps", _WEIGHT | _pairs(3)),
-    "mutual": MethodInfo("mutual:Mutual", "Peers teach each other.", "nothing", _WEIGHT | _PEERS, _OWN_NETWORKS),
-    "rocket": MethodInfo(
-        "rocket:Rocket", "A booster shares the lower layers.", "nothing", _WEIGHT | _BOOSTER, _OWN_NETWORKS
+    "attention": MethodEntry("attention:Attention", "Where the activations lie.", "maps", _WEIGHT | _pairs(3)),
+    "nst": MethodEntry("nst:Selectivity", "The channels' distribution.", "maps", _WEIGHT | _pairs(1) | _KERNEL),
+    "review": MethodEntry("review:Review", "Fused maps of every stage.", "maps", _WEIGHT | _pairs(3)),
+    "mutual": MethodEntry(
+        "mutual:Mutual",
+        "Peers teach each other.",
+        "nothing",
+        _WEIGHT | _PEERS,
+        _OWN_NETWORKS,
+        companions=lambda options, student, asked: options["peers"] or [student],
+        companions_compete=True,
     ),
-    "projection": MethodInfo(
-        "projection:Projection", "A tiny net on hashed pixels.", "nothing", _WEIGHT | _PROJECTION, _OWN_NETWORKS
+    "rocket": MethodEntry(
+        "rocket:Rocket",
+        "A booster shares the lower layers.",
+        "nothing",
+        _WEIGHT | _BOOSTER,
+        _OWN_NETWORKS,
+        companions=lambda options, student, asked: [student],
+        cuts_student=True,
     ),
-    "born_again": MethodInfo(
-        "born_again:BornAgain", "Each generation teaches the next.", "outputs", _WEIGHT | _GENERATIONS, _OWN_NETWORKS
+    "projection": MethodEntry(
+        "projection:Projection",
+        "A tiny net on hashed pixels.",
+        "nothing",
+        _WEIGHT | _PROJECTION,
+        _OWN_NETWORKS,
+        student=lambda asked, teacher: asked if asked and family(asked) == "projection" else "projection_net",
+        companions=_trainer,
+        sizes_apart=True,
     ),
-    "apprentice": MethodInfo(
+    "born_again": MethodEntry(
+        "born_again:BornAgain",
+        "Each generation teaches the next.",
+        "outputs",
+        _WEIGHT | _GENERATIONS,
+        _OWN_NETWORKS,
+        student=lambda asked, teacher: asked or teacher,
+        generations=lambda options: options["generations"],
+    ),
+    "apprentice": MethodEntry(
         "apprentice:Apprentice",
         "Low-precision weights.",
         lambda options: "network" if options["scheme"] == "A" else "outputs",
         _WEIGHT | _APPRENTICE,
         _OWN_NETWORKS,
+        starts_from_baseline=lambda options: options["scheme"] == "C",
+        low_precision=True,
     ),
-    "dafl": MethodInfo("dafl:Dafl", "A generator, as in the paper.", "no data", _DAFL, _NO_IMAGES, _ALTERNATES),
-    "data_free": MethodInfo(
+    "dafl": MethodEntry("dafl:Dafl", "A generator, as in the paper.", "no data", _DAFL, _NO_IMAGES, _ALTERNATES),
+    "data_free": MethodEntry(
         "data_free:DataFree", "A generator and a replay pool.", "no data", _DATA_FREE, _NO_IMAGES, _ALTERNATES
     ),
 }
 INIT_METHODS = {
-    "hint": MethodInfo("hint:Hints", "FitNets: one middle layer.", "maps"),
-    "fsp": MethodInfo("fsp:FlowOfSolution", "The flow between layers.", "maps"),
-    "net2net": MethodInfo("", "Grows the teacher by copying units.", "network"),
-    "morphism": MethodInfo("", "Grows the teacher by silent units and larger kernels.", "network"),
+    "hint": MethodEntry("hint:Hints", "FitNets: one middle layer.", "maps", pairs_middle=True),
+    "fsp": MethodEntry("fsp:FlowOfSolution", "The flow between layers.", "maps", least_pairs=2),
+    "net2net": MethodEntry("", "Grows the teacher by copying units.", "network", copies_units=True),
+    "morphism": MethodEntry("", "Grows the teacher by silent units and larger kernels.", "network"),
 }
-SETTINGS = {name: setting for info in METHODS.values() for name, setting in info.settings.items()}
+USER_METHOD = MethodEntry("", "")
+"""A user's method asks nothing special of the graph."""
+SETTINGS = {name: setting for entry in METHODS.values() for name, setting in entry.settings.items()}
 
 
 def describe_methods() -> list[Json]:
     described = []
     for block, methods in (("distill", METHODS), ("init", INIT_METHODS)):
-        for name, info in methods.items():
-            defaults = {key: setting.default for key, setting in info.settings.items()}
-            about = {"name": name, "block": block, "summary": info.summary, "settings": defaults}
-            described.append(about | {"needs": NEEDS_IN_WORDS[info.need(defaults)]})
+        for name, entry in methods.items():
+            defaults = {key: setting.default for key, setting in entry.settings.items()}
+            row = {"name": name, "block": block, "summary": entry.summary, "settings": defaults}
+            described.append(row | {"needs": NEEDS_IN_WORDS[entry.need(defaults)]})
     return described

@@ -34,7 +34,7 @@ from kdpipe.specs.fields import (
     run_name,
     trainable_model,
 )
-from kdpipe.specs.methods import INIT_METHODS, METHODS, SETTINGS
+from kdpipe.specs.methods import INIT_METHODS, METHODS, ON_LABELS, SETTINGS, USER_METHOD, MethodEntry
 
 
 class Training(Block):
@@ -81,12 +81,18 @@ class Teacher(Training):
     """Stop if the teacher scores near chance on validation images."""
 
     @property
-    def is_onnx(self) -> bool:
-        return bool(self.model and model_kind(self.model) == "onnx")
+    def has_layers(self) -> bool:
+        """Whether it has feature maps and gradients, and not outputs alone."""
+        return not (self.model and model_kind(self.model).teacher_source)
+
+    @property
+    def source(self) -> str:
+        """Its module in kdpipe.teachers."""
+        return (self.model and model_kind(self.model).teacher_source) or self.origin
 
     @property
     def origin(self) -> Literal["weights", "pretrained", "trained"]:
-        if self.weights or self.is_onnx:
+        if self.weights or not self.has_layers:
             return "weights"
         published = (not self.model or is_published(self.model)) and not self.epochs and not self.data
         return "pretrained" if (published if self.pretrained is None else self.pretrained) else "trained"
@@ -94,7 +100,7 @@ class Teacher(Training):
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         origins = [name for name in ("epochs", "pretrained", "weights") if getattr(self, name)]
-        if len(origins) + self.is_onnx > 1:
+        if len(origins) + (not self.has_layers) > 1:
             raise ValueError("Give one origin: epochs, pretrained, weights or an ONNX file. To adapt it, use finetune.")
         if self.pretrained and self.model and not is_published(self.model):
             raise ValueError("Only timm: and torchvision: models can be pretrained.")
@@ -161,8 +167,12 @@ class Init(Paired):
     """hint (FitNets), fsp, net2net or morphism."""
 
     @property
+    def entry(self) -> MethodEntry:
+        return INIT_METHODS[self.method]
+
+    @property
     def grows(self) -> bool:
-        return INIT_METHODS[self.method].needs == "network"
+        return self.entry.needs == "network"
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -171,7 +181,7 @@ class Init(Paired):
         return self
 
 
-class _OwnSettings(Block):
+class _UserSettings(Block):
     settings: dict[str, Any] = {}
     """For a method of your own."""
 
@@ -185,10 +195,10 @@ def _setting_fields() -> dict[str, Any]:
 
 
 if TYPE_CHECKING:
-    MethodSettings = _OwnSettings
+    MethodSettings = _UserSettings
 else:
-    MethodSettings = create_model("MethodSettings", __base__=_OwnSettings, **_setting_fields())
-MethodName = Annotated[str, one_of(METHODS, own=True)]
+    MethodSettings = create_model("MethodSettings", __base__=_UserSettings, **_setting_fields())
+MethodName = Annotated[str, one_of(METHODS, users=True)]
 _weight_alone = BeforeValidator(
     lambda value: value if isinstance(value, dict) else {"weight": value}, json_schema_input_type=float | MethodSettings
 )
@@ -316,17 +326,21 @@ class Spec(Sweepable):
         if not self.data.path and self.teachers[0].weights:
             return "data_free"
         # A grown student goes on with the labels, as in the papers: it knows all that its teacher does.
-        return "labels" if self.init and self.init.grows else self.distill.method
+        return ON_LABELS if self.init and self.init.grows else self.distill.method
+
+    @property
+    def entry(self) -> MethodEntry:
+        return METHODS.get(self.method, USER_METHOD)
 
     @property
     def is_data_free(self) -> bool:
-        return self.method in METHODS and METHODS[self.method].needs == "no data"
+        return self.entry.needs == "no data"
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         if self.student.model == "auto" and not (self.gates.max_latency_ms or self.gates.max_size_mb):
             raise ValueError('student.model "auto" needs gates.max_latency_ms or gates.max_size_mb.')
-        if any(each.is_onnx for each in self.teachers) and (self.init or self.finetune):
+        if any(not each.has_layers for each in self.teachers) and (self.init or self.finetune):
             raise ValueError("An ONNX teacher gives outputs only, so init and finetune cannot use it.")
         if any(each in self.teachers[:number] for number, each in enumerate(self.teachers)):
             raise ValueError("Two of the teachers are the same. Give each its own model or seed.")

@@ -3,25 +3,26 @@
 from kdpipe.data.feed import Feed
 from kdpipe.data.images import Images
 from kdpipe.data.views import PLAIN
-from kdpipe.files import Json
+from kdpipe.facts.data import AugmentFacts
 from kdpipe.job import Job
 from kdpipe.methods.base import Teaching
-from kdpipe.methods.labels import Labels
+from kdpipe.methods.labels import UNSMOOTHED, Labels
 from kdpipe.models import layers
 from kdpipe.models.build import build
-from kdpipe.models.network import Blueprint
+from kdpipe.stages.augment import AUGMENT, AugmentSettings
+from kdpipe.stages.data import OnData
+from kdpipe.tasks import implements
 from kdpipe.training import evidence
 from kdpipe.training.loop import Trainer
 from kdpipe.training.machine import Machine
-from kdpipe.training.optimizer import Schedule
 
 
-def weigh(job: Job) -> Json:
-    settings, train = job.settings, Images(job.inputs["data"], "train")
-    machine, schedule = Machine.of(job).for_cost(settings["flops"]), Schedule(**settings["schedule"])
-    network = build(Blueprint(**settings["blueprint"]), job, settings["pretrained"])
-    if settings["pretrained"]:
+@implements(AUGMENT)
+def weigh(job: Job[AugmentSettings, OnData]) -> AugmentFacts:
+    settings, train = job.settings, Images(job.inputs.data.folder, "train")
+    machine, network = Machine.of(job).for_cost(settings.flops), build(settings.blueprint, job, settings.pretrained)
+    if settings.pretrained:
         layers.freeze_stem(network)
-    feed = Feed(train, PLAIN, schedule.batch_size, 0, machine.device, rows=train.sample(settings["images"]))
-    Trainer(Labels(network, Teaching(), {"smoothing": 0.0}), feed, schedule, machine, job).run()
-    return evidence.weigh(network, Images(job.inputs["data"], "val"))
+    feed = Feed(train, PLAIN, settings.schedule.batch_size, 0, machine.device, rows=train.sample(settings.images))
+    Trainer(Labels(network, Teaching(), UNSMOOTHED), feed, settings.schedule, machine, job).run()
+    return evidence.weigh(network, Images(job.inputs.data.folder, "val"))

@@ -1,35 +1,41 @@
 """Finds out, before any training, which students could meet the gates."""
 
+from functools import partial
+
 from kdpipe.device.predict import Classifier, hardware
-from kdpipe.export import bundle, onnx_file, quantizer
-from kdpipe.files import Json
+from kdpipe.export import bundle, quantizer
+from kdpipe.export.formats import Deliverable, format_named
+from kdpipe.facts.delivery import Candidate, Timing
+from kdpipe.facts.models import ModelRequest
 from kdpipe.job import Job
 from kdpipe.models.describe import settle
+from kdpipe.record import Nothing
+from kdpipe.stages.budget import BUDGET, BudgetFacts, BudgetSettings
+from kdpipe.tasks import implements
 
 
-def time_candidates(job: Job) -> Json:
+@implements(BUDGET)
+def time_candidates(job: Job[BudgetSettings, Nothing]) -> BudgetFacts:
     """Exports and times each candidate student, untrained. The files stay, to be timed on a device too."""
-    wishes = job.settings["candidates"]
-    interface = onnx_file.Interface.unnamed(job.settings["classes"], job.settings["interface"])
+    settings = job.settings
 
-    def measure(number: int, wish: Json) -> Json:
-        network, _ = settle("student", wish, job)
-        files = {"float": onnx_file.export(network, interface)}
-        if job.settings["other_precision"] == "fp16":
-            files["fp16"] = onnx_file.to_fp16(files["float"])
-        elif job.settings["other_precision"]:
+    def measure(number: int, request: ModelRequest) -> Candidate:
+        job.progress("timing candidates", number, len(settings.candidates))
+        student = Deliverable.on_trial(settle("student", request, job).network, settings.interface)
+        files = {"float": format_named("float").write(student)}
+        if settings.other_precision == "int8":
             model = Classifier(files["float"])
             simple, feeds = quantizer.simplified(files["float"], job.scratch), [model.feed(model.synthetic_frames(1))]
             files["int8"] = quantizer.for_delivery(simple, feeds, quantizer.Recipe(), job.scratch)
+        elif settings.other_precision:
+            files[settings.other_precision] = format_named(settings.other_precision).write(student)
         measured = {}
         for precision, content in files.items():
             (job.out / f"candidate-{number:02}-{precision}.onnx").write_bytes(content)
-            measured[precision] = {"size_mb": len(content) / 1e6, **Classifier(content, threads=1).latency(0.3)}
-        return {"model": wish["model"], "size": wish["size"], "files": measured}
+            measured[precision] = len(content) / 1e6, Timing(**Classifier(content, threads=1).latency(0.3))
+        return Candidate(request.model, student.network.blueprint.size, measured)
 
-    candidates = []
-    for number, wish in enumerate(wishes):
-        job.progress("timing candidates", number, len(wishes))
-        candidates.append(job.once(f"candidate-{number}", lambda: measure(number, wish)))  # noqa: B023
+    requests = enumerate(settings.candidates)
+    candidates = [job.once(f"candidate-{n}", Candidate, partial(measure, n, request)) for n, request in requests]
     bundle.copy_script(job.out)
-    return {"hardware": hardware(), "candidates": candidates}
+    return BudgetFacts(hardware(), candidates)

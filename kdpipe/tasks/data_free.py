@@ -1,60 +1,78 @@
 """Stages of a run without training images."""
 
+from dataclasses import replace
+
 import numpy as np
 import torch
 from torch import nn
 
-from kdpipe.data.build import INDEX
 from kdpipe.data.feed import Rounds
-from kdpipe.data.images import Images
+from kdpipe.data.images import INDEX, Images
 from kdpipe.data.listing import SPLITS
 from kdpipe.errors import some
-from kdpipe.files import Json
+from kdpipe.facts.data import LabelledFacts
+from kdpipe.facts.training import NetworkFacts
 from kdpipe.job import Array, Job
 from kdpipe.methods.base import Teaching
 from kdpipe.methods.dafl import Generative
 from kdpipe.models.build import load, seed_everything
 from kdpipe.models.network import Network
+from kdpipe.stages.data_free import (
+    DATA_FREE,
+    GENERATED,
+    DataFreeInputs,
+    DataFreeSettings,
+    GeneratedInputs,
+    GeneratedSettings,
+)
+from kdpipe.tasks import implements
 from kdpipe.tasks.fitting import fresh, method_class, publish
 from kdpipe.training.loop import Trainer
 from kdpipe.training.machine import Machine
-from kdpipe.training.optimizer import Schedule
 
 
-def train(job: Job) -> Json:
-    settings, machine = job.settings, Machine.of(job).for_cost(job.context["flops"])
-    schedule, (part,) = Schedule(**settings["schedule"]), settings["methods"]
-    teacher = machine.place(load(job, "teacher")).requires_grad_(False)
-    options = part["options"] | {"batch_size": schedule.batch_size, "rounds": schedule.epochs * settings["rounds"]}
-    method = method_class(part, job)(fresh(job, settings, schedule.seed), Teaching(network=teacher), options)
+@implements(DATA_FREE)
+def train(job: Job[DataFreeSettings, DataFreeInputs]) -> NetworkFacts:
+    settings, workload, schedule, (choice,) = (
+        job.settings,
+        job.settings.workload,
+        job.settings.schedule,
+        job.settings.methods,
+    )
+    machine = Machine.of(job).for_cost(workload.teachers[0].flops)
+    teacher = machine.place(load(job.inputs.teacher, job)).requires_grad_(False)
+    options = choice.options | {"batch_size": schedule.batch_size, "rounds": schedule.epochs * settings.rounds}
+    method = method_class(choice, job)(fresh(job, settings, schedule.seed), Teaching(network=teacher), options)
     assert isinstance(method, Generative)
-    rounds = Rounds(settings["rounds"], schedule.batch_size, machine.device)
-    facts = Trainer(method, rounds, schedule, machine, job).run()
+    rounds = Rounds(settings.rounds, schedule.batch_size, machine.device)
+    facts = Trainer(method, rounds, schedule, machine, job, workload.has_user_code).run()
 
     # New images, which the student has not learnt from, as a file would take them.
     seed_everything(0, machine.device.type)
     method.generator.train()
     pixels, labels = [], []
     with torch.no_grad():
-        for done in range(0, settings["samples"], schedule.batch_size):
-            job.progress("generating images", done, settings["samples"])
+        for done in range(0, settings.samples, schedule.batch_size):
+            job.progress("generating images", done, settings.samples)
             images = method.generate(schedule.batch_size).round().clamp(0, 255)
             labels.append(teacher(images).argmax(1).cpu())
             pixels.append(method.for_student(images).round().byte().permute(0, 2, 3, 1).cpu())
     np.savez(job.out / "samples.npz", pixels=torch.cat(pixels), labels=torch.cat(labels))
     notes = ["The student started from a part of the teacher's weights."] if method.inherited else []
-    return publish(job, method.network, **facts, distilled=True, notes=notes)
+    publish(job, method.network)
+    return replace(facts, distilled=True, notes=notes)
 
 
-def generated(job: Job) -> Json:
+@implements(GENERATED)
+def generated(job: Job[GeneratedSettings, GeneratedInputs]) -> LabelledFacts:
     """A data stage for the export: generated images with the teacher's labels, and any real test images."""
-    classes, counts = job.settings["classes"], dict(job.settings["counts"])
-    test = Images(job.inputs["frames"], "test") if "frames" in job.inputs else None
+    classes, counts = job.settings.classes, dict(job.settings.counts)
+    test = Images(job.inputs.frames.folder, "test") if job.inputs.frames else None
     made = sum(counts.values()) - (counts["test"] if test else 0)
-    with np.load(job.inputs["distill"] / "samples.npz") as samples:
+    with np.load(job.inputs.distill.folder / "samples.npz") as samples:
         pixels, labels = samples["pixels"][:made], samples["labels"][:made]
-    if test:
-        numbers = np.array([classes.index(name) for name in job.facts("data")["classes"]])
+    if test and job.inputs.data:
+        numbers = np.array([classes.index(name) for name in job.inputs.data.facts.classes])
         labels, counts["test"] = np.concatenate([labels, numbers[test.labels]]), len(test)
 
     def block(start: int, stop: int) -> Array:
@@ -72,12 +90,16 @@ def generated(job: Job) -> Json:
     )
     splits = np.repeat(np.arange(len(SPLITS)), [counts[name] for name in SPLITS])
     np.save(job.out / "index.npy", np.rec.fromarrays([np.arange(len(labels)), labels, splits], dtype=INDEX))
-    np.savez(job.out / "filters.npz", teacher=_filters(load(job, "teacher")), student=_filters(load(job, "distill")))
+    np.savez(
+        job.out / "filters.npz",
+        teacher=_filters(load(job.inputs.teacher, job)),
+        student=_filters(load(job.inputs.distill, job)),
+    )
     by_class = {
         name: np.bincount(labels[splits == n], minlength=len(classes)).tolist() for n, name in enumerate(SPLITS)
     }
-    facts = {"classes": classes, "counts": by_class, "images": counts, "accuracy_known": bool(test)}
-    return facts | {"notes": missed_classes(labels[:made], classes)}
+    notes = missed_classes(labels[:made], classes)
+    return LabelledFacts(classes=classes, counts=by_class, images=counts, accuracy_known=bool(test), notes=notes)
 
 
 def missed_classes(labels: Array, classes: list[str]) -> list[str]:

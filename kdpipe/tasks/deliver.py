@@ -1,129 +1,152 @@
 """Stages that choose the delivered file, bundle it and report on it."""
 
+from dataclasses import replace
+
 import numpy as np
-from scipy.special import softmax
 
 from kdpipe.data import notes
 from kdpipe.data.images import Images
 from kdpipe.data.reading import read_source
 from kdpipe.export.bundle import write_bundle
-from kdpipe.files import Json
+from kdpipe.facts.data import DataFacts, Noted
+from kdpipe.facts.delivery import BundleFacts, Confidence, ReportFacts
+from kdpipe.facts.training import NetworkFacts
 from kdpipe.job import Job
-from kdpipe.report import metrics, page, verdict
+from kdpipe.labels import label_kind
+from kdpipe.labels.single import threshold_for
+from kdpipe.recipe.data import is_unbalanced
+from kdpipe.recipe.delivery import choose
+from kdpipe.record import Nothing
+from kdpipe.report import page, verdict
 from kdpipe.report.table import as_csv
-from kdpipe.specs.recipe import is_unbalanced
+from kdpipe.stages.data import DATA
+from kdpipe.stages.data_free import GENERATED
+from kdpipe.stages.delivery import (
+    BUNDLE,
+    EVALUATE,
+    EXPORT,
+    LATENCY,
+    QUANTIZE,
+    REPORT,
+    BundleInputs,
+    BundleSettings,
+    Exported,
+    ReportInputs,
+    ReportSettings,
+)
+from kdpipe.stages.student import TRAIN
+from kdpipe.tasks import implements
 
 
-def _files(job: Job) -> dict[str, tuple[str, Json]]:
-    """Each precision's stage and facts."""
-    stages = [name for name in ("export", "quantize") if name in job.inputs]
-    return {precision: (name, about) for name in stages for precision, about in job.facts(name)["files"].items()}
-
-
-def bundle(job: Job) -> Json:
-    settings, files, here = job.settings, _files(job), job.facts("latency")
-    timed = settings["device"] or here
-    measured = {
-        p: about | {"latency": timed["latency_ms"].get(about["architecture"])} for p, (_, about) in files.items()
-    }
-    int8 = job.facts("quantize") if "quantize" in job.inputs else None
-    exported = job.facts("export")
-    chosen, why = verdict.choose(measured, int8, settings["int8"], settings["gates"])
-    if exported["packed"]:
+@implements(BUNDLE)
+def bundle(job: Job[BundleSettings, BundleInputs]) -> BundleFacts:
+    settings, inputs, stages = job.settings, job.inputs, job.inputs.stages
+    timed, data, int8 = (
+        settings.device or inputs.latency.facts,
+        inputs.data.facts,
+        inputs.quantize.facts.search if inputs.quantize else None,
+    )
+    files = {name: stage.facts.files[name] for name, stage in stages.items()}
+    files = {name: replace(file, latency=timed.latency_ms.get(file.architecture)) for name, file in files.items()}
+    chosen, why = choose(files, int8, settings.int8, settings.gates)
+    if inputs.export.facts.packed:
         why = "Its low-precision weights are packed in the file, and become floats when it is loaded."
     offered = {"student.onnx": chosen} | {
-        f"student.{precision}.onnx": precision
-        for precision in files
-        if precision != chosen and (precision == "float" or (precision == "int8" and int8 and int8["accurate"]))
+        f"student.{name}.onnx" if file.suffix == ".onnx" else f"student{file.suffix}": name
+        for name, file in files.items()
+        if name != chosen and (name != "int8" or (int8 and int8.accurate))
     }
-    contents = {name: (job.inputs[files[p][0]] / f"{p}.onnx").read_bytes() for name, p in offered.items()}
-    data, delivered = job.facts("data"), measured[chosen]
-    val_logits = np.load(job.inputs[files[chosen][0]] / f"{chosen}-val.npy")
-    delivered["val"] = metrics.scores(val_logits, Images(job.inputs["frames"], "val").labels)
-    gates = verdict.chance_gate(delivered["val"] if verdict.chance_split(data) == "val" else delivered, data["classes"])
-    facts = {
-        "precision": chosen,
-        "why": why,
-        "files": measured,
-        "offered": offered,
-        "checksums": write_bundle(job.out, contents),
-        "hardware": timed["hardware"],
-        "on_device": bool(settings["device"]),
-        "model": settings["about"]["names"][exported["model"]],
-        "accuracy_known": data.get("accuracy_known", True),
-        "gates": gates + verdict.gates(delivered, settings["gates"], data["classes"]),
-        "limits": settings["gates"],
-        "unbalanced": any(is_unbalanced(data["counts"][split]) for split in ("train", "val")),
-        "confidence": _confidence(job, files[chosen][0], chosen, data),
+    contents = {
+        file: (stages[name].folder / f"{name}{files[name].suffix}").read_bytes() for file, name in offered.items()
     }
-    card = page.model_card(facts | {"data": data, "about": settings["about"], "interface": settings["interface"]})
-    (job.out / "MODEL_CARD.md").write_bytes(card.encode())
+    # A data-free run's validation images are made to fool the student. Its test images are real, if any are.
+    at_chance = verdict.chance_gate(files[chosen] if data.is_generated else files[chosen].val, data.classes)
+    facts = BundleFacts(
+        precision=chosen,
+        why=why,
+        files=files,
+        offered=offered,
+        checksums=write_bundle(job.out, contents),
+        hardware=timed.hardware,
+        on_device=bool(settings.device),
+        model=settings.card.names[inputs.export.facts.blueprint.model],
+        accuracy_known=data.accuracy_known is not False,
+        gates=at_chance + verdict.gates(files[chosen], settings.gates, data.classes),
+        limits=settings.gates,
+        unbalanced=any(is_unbalanced(data.counts[split]) for split in ("train", "val")),
+        confidence=_confidence(job, chosen),
+    )
+    (job.out / "MODEL_CARD.md").write_bytes(page.model_card(facts, data, settings.card, settings.interface).encode())
     return facts
 
 
-def _confidence(job: Job, stage: str, precision: str, data: Json) -> Json:
-    temperature = job.facts("export")["temperature"]
-    logits = {split: np.load(job.inputs[stage] / f"{precision}-{split}.npy") for split in ("val", "test")}
-    labels = {split: Images(job.inputs["frames"], split).labels for split in logits}
-    facts: Json = {
-        "temperature": temperature,
-        "error_before": metrics.calibration_error(logits["test"], labels["test"]),
-        "error_after": metrics.calibration_error(logits["test"] / temperature, labels["test"]),
-        "thresholds": [],
-    }
-    if (
-        "accuracy_known" not in data
-        and len(data["classes"]) == 2
-        and all(len(set(values)) == 2 for values in labels.values())
-    ):
-        asked = job.settings["gates"]["min_recall"]
-        rarer = data["classes"][int(np.argmin(data["counts"]["train"]))]
-        for name, own in (asked if isinstance(asked, dict) else {rarer: asked}).items():
-            number = data["classes"].index(name)
-            val, test = ((softmax(logits[s] / temperature, axis=1)[:, number], labels[s] == number) for s in logits)
-            wanted = sorted({0.9, 0.95, 0.99, own or 0.9})
-            facts["thresholds"] += [metrics.threshold_for(recall, val, test) | {"class": name} for recall in wanted]
-    return facts
+def _confidence(job: Job[BundleSettings, BundleInputs], precision: str) -> Confidence:
+    inputs, data, temperature = job.inputs, job.inputs.data.facts, job.inputs.export.facts.temperature
+    logits = {split: np.load(inputs.stages[precision].folder / f"{precision}-{split}.npy") for split in ("val", "test")}
+    labels, kind = {split: Images(inputs.frames.folder, split).labels for split in logits}, label_kind(data.label_kind)
+    thresholds, asked = [], job.settings.gates.min_recall
+    if not data.is_generated and len(data.classes) == 2 and all(len(set(values)) == 2 for values in labels.values()):
+        rarer = data.classes[int(np.argmin(data.counts["train"]))]
+        for name, least in (asked if isinstance(asked, dict) else {rarer: asked or 0.9}).items():
+            number = data.classes.index(name)
+            val, test = ((kind.probabilities(logits[s] / temperature)[:, number], labels[s] == number) for s in logits)
+            thresholds += [threshold_for(name, recall, val, test) for recall in sorted({0.9, 0.95, 0.99, least or 0.9})]
+    before, after = (kind.calibration_error(logits["test"] / each, labels["test"]) for each in (1, temperature))
+    return Confidence(temperature, before, after, thresholds)
 
 
-def report(job: Job) -> Json:
-    everything = {name: job.facts(name) for name in job.inputs}
-    labelled = "generated" if "generated" in everything else "data"
-    data, delivered, evaluated, here = (everything[name] for name in (labelled, "bundle", "evaluate", "latency"))
-    chosen = delivered["files"][delivered["precision"]]
-    scores = evaluated["scores"] | {"onnx": chosen}
-    latencies = {"teacher": here.get("teacher"), "onnx": chosen["latency"]}
-    said = verdict.remarks(scores, evaluated["gain"], delivered, here, everything["distill"]["distilled"], data)
-    said += [note for facts in everything.values() for note in facts.get("notes", [])]
-    facts = delivered | {
-        "accuracy": {role: values["top1"] for role, values in scores.items() if delivered["accuracy_known"]},
-        "latency_ms": {role: timing["p50"] for role, timing in latencies.items() if timing},
-        "latencies": latencies,
-        "host": here["hardware"],
-        "classes": data["classes"],
-        "scores": scores,
-        "gain": evaluated["gain"],
-        "int8": {key: value for key, value in everything.get("quantize", {}).items() if key != "files"},
-        "considered": job.settings["considered"],
-        "unreadable": len(everything.get("data", {}).get("unreadable", [])),
-        "notes": said,
-    }
+@implements(REPORT)
+def report(job: Job[ReportSettings, ReportInputs]) -> ReportFacts:
+    inputs, everything = job.inputs, {name: stage.facts for name, stage in job.inputs.stages.items()}
+    real, quantized = inputs.find(DATA), inputs.find(QUANTIZE)
+    labelled, delivered = inputs.find(GENERATED) or inputs.the(DATA), inputs.the(BUNDLE).facts
+    data, evaluated, here = labelled.facts, inputs.the(EVALUATE).facts, inputs.the(LATENCY).facts
+    precision, chosen = delivered.precision, delivered.files[delivered.precision]
+    scores, latencies = evaluated.scores | {"onnx": chosen}, {"teacher": here.teacher, "onnx": chosen.latency}
+    said = verdict.remarks(scores, evaluated.gain if inputs.the(TRAIN).facts.distilled else None, delivered, here, data)
+    facts = ReportFacts(
+        **vars(delivered),
+        accuracy={role: values.top1 for role, values in scores.items() if delivered.accuracy_known},
+        latency_ms={role: timing.p50 for role, timing in latencies.items() if timing},
+        latencies=latencies,
+        host=here.hardware,
+        classes=data.classes,
+        scores=scores,
+        gain=evaluated.gain,
+        int8=quantized.facts.search if quantized else Nothing(),
+        considered=job.settings.considered,
+        unreadable=len(real.facts.unreadable) if real else 0,
+        notes=said + [note for found in everything.values() if isinstance(found, Noted) for note in found.notes],
+    )
 
-    test = Images(job.inputs[labelled], "test")
-    logits = np.load(job.inputs[_files(job)[delivered["precision"]][0]] / f"{delivered['precision']}-test.npy")
-    probabilities = softmax(logits / delivered["confidence"]["temperature"], axis=1)
+    test = Images(labelled.folder, "test")
+    logits = np.load(Exported(inputs.the(EXPORT), quantized).stages[precision].folder / f"{precision}-test.npy")
+    probabilities = label_kind(data.label_kind).probabilities(logits / delivered.confidence.temperature)
     names = [f"generated image {number}" for number in range(len(test))]
-    if "data" in job.inputs:
-        items = read_source(job.context["source"]).items
-        names = [items[position].name for position in Images(job.inputs["data"], "test").positions]
+    if real and job.settings.source:
+        items = read_source(job.settings.source).items
+        names = [items[position].name for position in Images(real.folder, "test").positions]
     answers = [
-        (name, data["classes"][row.argmax()], float(row.max()), data["classes"][label])
+        (name, data.classes[row.argmax()], float(row.max()), data.classes[label])
         for name, row, label in zip(names, probabilities, test.labels, strict=True)
     ]
-    truth = "true label" if delivered["accuracy_known"] else "teacher's label"
+    truth = "true label" if delivered.accuracy_known else "teacher's label"
     (job.out / "predictions.csv").write_bytes(as_csv(("image", "label", "probability", truth), answers))
-    problems = [note for found in everything.values() if "leaks" in found for note in notes.problems(found)]
-    extras = {"data": data, "problems": problems, "recipe": job.settings["recipe"]}
-    html = page.render(facts | extras, everything, job.inputs, job.settings["graph"], test, names, probabilities)
-    (job.out / "report.html").write_bytes(html.encode(errors="replace"))
+    story = page.Story(
+        data=data,
+        problems=[
+            note for found in everything.values() if isinstance(found, DataFacts) for note in notes.problems(found)
+        ],
+        recipe=job.settings.recipe,
+        graph=job.settings.graph,
+        folders={name: stage.folder for name, stage in inputs.stages.items()},
+        histories={
+            name: found.history
+            for name, found in everything.items()
+            if isinstance(found, NetworkFacts) and found.history
+        },
+    )
+    (job.out / "report.html").write_bytes(
+        page.render(facts, story, test, names, probabilities).encode(errors="replace")
+    )
     return facts

@@ -9,15 +9,16 @@ from torch import Tensor, nn
 
 from kdpipe.data.batch import Batch
 from kdpipe.data.images import Images
-from kdpipe.data.views import Augmentation
 from kdpipe.errors import InputError, some
-from kdpipe.files import Json
+from kdpipe.facts.training import NetworkFacts
 from kdpipe.job import Array, Job
-from kdpipe.methods.base import Losses, Method, Teaching, label_losses
+from kdpipe.methods.base import Losses, Method, Teaching
 from kdpipe.methods.labels import UNSMOOTHED, Labels
 from kdpipe.models import halves, layers, weights
 from kdpipe.models.build import build, load
 from kdpipe.models.network import Network
+from kdpipe.stages.teacher import FINETUNE, FinetuneSettings, OnTeacher, TuningSettings
+from kdpipe.tasks import implements
 from kdpipe.tasks.fitting import fit, publish, training_images, view_labels
 from kdpipe.training.frozen import FrozenTeacher
 from kdpipe.training.head import fit_head
@@ -29,45 +30,48 @@ _MOST_STORED_BYTES = 4e9
 _SOFTENING, _SMOOTHING = 3, 0.05
 
 
-def finetune(job: Job) -> Json:
-    machine, source, classes = Machine.of(job), load(job, "teacher"), len(job.facts("data")["classes"])
+@implements(FINETUNE)
+def finetune(job: Job[FinetuneSettings, OnTeacher]) -> NetworkFacts:
+    machine, source, classes = Machine.of(job), load(job.inputs.teacher, job), len(job.inputs.data.facts.classes)
     network = build(replace(source.blueprint, classes=classes), job)
     lost = weights.load_all_but_head(network.body, source.body.state_dict(), classes)
     del source
     note = f"Besides the teacher's head, these depend on the number of classes, and start afresh: {some(lost)}."
-    return _adapt(job, network, machine) | ({"notes": [note]} if lost else {})
+    return replace(_adapt(job, network, machine), notes=[note] if lost else [])
 
 
-def _adapt(job: Job, network: Network, machine: Machine) -> Json:
+def _adapt(job: Job[FinetuneSettings, OnTeacher], network: Network, machine: Machine) -> NetworkFacts:
     settings = job.settings
-    train, val = training_images(job), Images(job.inputs["data"], "val")
-    if settings["layers"] == "last":
+    train, val = training_images(job.inputs), Images(job.inputs.data.folder, "val")
+    if settings.layers == "last":
         joint = layers.before_last_blocks(network)
         layers.freeze_until(network, joint)
-        if network.head() and 2 * np.prod(joint.shape) * len(train) * settings["views"] <= _MOST_STORED_BYTES:
+        if network.head() and 2 * np.prod(joint.shape) * len(train) * settings.views <= _MOST_STORED_BYTES:
             return _last_blocks_on_stored_views(job, network, joint.name, machine)
     if head := network.head():
-        frozen = FrozenTeacher(network, job.context["about"], machine, train, len(train) * settings["views"], job)
+        frozen = FrozenTeacher(network, job.settings.model, machine, train, len(train) * settings.views, job)
         # A head-only teacher's features are final, so they are kept for the targets stage.
-        folder = job.out if settings["layers"] == "head" else job.scratch
+        folder = job.out if settings.layers == "head" else job.scratch
         *views, held_out = _store_views(job, folder, frozen.fastest, frozen.faithful, network)
         head.weight.data, head.bias.data = fit_head(views, train.labels, held_out, val.labels, head.out_features)
         del frozen
-    elif settings["layers"] == "head":
+    elif settings.layers == "head":
         raise InputError('finetune.layers: this teacher does not end in a linear layer. Use "all".')
-    if settings["layers"] == "head":
+    if not isinstance(settings, TuningSettings):
         return publish(job, network)
-    return fit(job, Labels(network.cpu(), Teaching(), UNSMOOTHED), machine, val)
+    return fit(job, settings, Labels(network.cpu(), Teaching(), UNSMOOTHED), machine, train, val)
 
 
-def _store_views(job: Job, folder: Path, quick: Runner, exact: Runner, network: Network) -> list[Array]:
+def _store_views(
+    job: Job[FinetuneSettings, OnTeacher], folder: Path, quick: Runner, exact: Runner, network: Network
+) -> list[Array]:
     """Each view of the training images, and then the validation images."""
-    train, augmentation = training_images(job), Augmentation(**job.settings["augmentation"])
+    train, augmentation = training_images(job.inputs), job.settings.augmentation
     views = [
         store_outputs(job, view_file(folder, view), quick, network, train, label, augmentation, view)
-        for view, label in enumerate(view_labels(job.settings["views"]))
+        for view, label in enumerate(view_labels(job.settings.views))
     ]
-    val = Images(job.inputs["data"], "val")
+    val = Images(job.inputs.data.folder, "val")
     return [*views, store_outputs(job, folder / "val.npy", exact, network, val, "validation images")]
 
 
@@ -79,16 +83,18 @@ class _OnStoredViews(Method):
 
     def losses(self, batch: Batch, progress: Tensor) -> Losses:
         logits = self.upper(batch.fetch(self.stored.seen).view(torch.bfloat16).float()).float()
-        return {"labels": label_losses(logits, batch.labels, _SMOOTHING).mean()}
+        return {"labels": self.label_kind.label_losses(logits, batch.labels, _SMOOTHING).mean()}
 
 
-def _last_blocks_on_stored_views(job: Job, network: Network, joint: str, machine: Machine) -> Json:
+def _last_blocks_on_stored_views(
+    job: Job[FinetuneSettings, OnTeacher], network: Network, joint: str, machine: Machine
+) -> NetworkFacts:
     """The frozen part sees each view once. Its outputs are kept as bfloat16, which NumPy holds as int16."""
-    train, val, folder = training_images(job), Images(job.inputs["data"], "val"), job.scratch / "joint"
+    train, val, folder = training_images(job.inputs), Images(job.inputs.data.folder, "val"), job.scratch / "joint"
     lower, upper = halves.cut(network.to(machine.device), joint)
-    passes, head = len(train) * job.settings["views"], network.head()
-    assert head
-    frozen = FrozenTeacher(Network(lower, network.blueprint), job.context["about"], machine, train, passes, job)
+    passes, head = len(train) * job.settings.views, network.head()
+    assert head and isinstance(job.settings, TuningSettings)
+    frozen = FrozenTeacher(Network(lower, network.blueprint), job.settings.model, machine, train, passes, job)
 
     def halved(images: Tensor) -> Tensor:
         return frozen.faithful(images).bfloat16().contiguous().view(torch.int16)
@@ -117,6 +123,6 @@ def _last_blocks_on_stored_views(job: Job, network: Network, joint: str, machine
     # Softened, or the training images, which it gets right already, would give no gradient.
     head.weight.data, head.bias.data = (part.to(machine.device) / _SOFTENING for part in fitted)
     method = _OnStoredViews(network, upper, StoredViews(job.team.share(lambda: folder)))
-    facts = fit(job, method, machine, val, job.settings["views"])
+    facts = fit(job, job.settings, method, machine, train, val, job.settings.views)
     features(job.out, "the tuned teacher's features")
     return facts

@@ -1,57 +1,72 @@
 """What every training stage does around its method."""
 
-import importlib
+from pkgutil import resolve_name
 from typing import cast
 
 from kdpipe.data.feed import Feed
 from kdpipe.data.images import Images
-from kdpipe.data.views import Augmentation
-from kdpipe.files import Json
+from kdpipe.facts.training import LoopSettings, MethodChoice, NetworkFacts
 from kdpipe.job import Job
 from kdpipe.methods.base import Method
 from kdpipe.models import user_file
 from kdpipe.models.build import build, save
-from kdpipe.models.network import Blueprint, Network
+from kdpipe.models.network import Network
 from kdpipe.specs.methods import INIT_METHODS, METHODS
+from kdpipe.stages.student import Start, StudentInputs
+from kdpipe.stages.teacher import OnTeacher
 from kdpipe.training.inference import validator
 from kdpipe.training.loop import Trainer
 from kdpipe.training.machine import Machine
-from kdpipe.training.optimizer import Schedule
 
 
-def training_images(job: Job) -> Images:
-    return Images(job.inputs["data"], "train", job.inputs.get("unlabeled"))
+def training_images(inputs: OnTeacher | StudentInputs) -> Images:
+    return Images(inputs.data.folder, "train", inputs.unlabeled.folder if inputs.unlabeled else None)
 
 
-def publish(job: Job, network: Network, **facts: object) -> Json:
+def publish(job: Job, network: Network, *notes: str) -> NetworkFacts:
     save(network, job.out)
-    return {"blueprint": network.blueprint.to_json(), **facts}
+    return NetworkFacts(blueprint=network.blueprint, notes=list(notes))
 
 
-def fit(job: Job, method: Method, machine: Machine, val: Images | None, stored_views: int | None = None) -> Json:
-    schedule, augmentation = Schedule(**job.settings["schedule"]), Augmentation(**job.settings["augmentation"])
-    images, machine = training_images(job), machine.for_cost(job.context["flops"])
+def fit(
+    job: Job,
+    settings: LoopSettings,
+    method: Method,
+    machine: Machine,
+    train: Images,
+    val: Images | None,
+    views: int = 0,
+) -> NetworkFacts:
+    """With `views`, the epochs cycle through that many stored ones."""
+    schedule, flops = settings.schedule, settings.workload.model.flops
     # A teacher's outputs are of the images as they are.
-    options: Json = {
-        "team": job.team,
-        "backdrops": job.settings.get("backdrops") and not (method.teacher.answer or stored_views),
-    }
-    feed = Feed(images, augmentation, schedule.batch_size, schedule.seed, machine.device, stored_views, **options)
-    facts = Trainer(method, feed, schedule, machine, job).run(validator(val, job.context["flops"]) if val else None)
-    return publish(job, method.network, **facts)
+    backdrops, machine = settings.backdrops and not (method.teacher.answer or views), machine.for_cost(flops)
+    feed = Feed(
+        train,
+        settings.augmentation,
+        schedule.batch_size,
+        schedule.seed,
+        machine.device,
+        views,
+        None,
+        job.team,
+        backdrops,
+    )
+    trainer = Trainer(method, feed, schedule, machine, job, settings.workload.has_user_code)
+    facts = trainer.run(validator(val, flops) if val else None)
+    save(method.network, job.out)
+    return facts
 
 
-def method_class(part: Json, job: Job) -> type[Method]:
-    """`part` is one of the settings' `methods`."""
-    if "imports" in part:
-        with user_file.opened(part["method"], part["imports"], job, part.get("reads", [])) as own:
-            return cast(type[Method], own)
-    module, _, attribute = (METHODS | INIT_METHODS)[part["method"]].target.partition(":")
-    return cast(type[Method], getattr(importlib.import_module(f"kdpipe.methods.{module}"), attribute))
+def method_class(choice: MethodChoice, job: Job) -> type[Method]:
+    if choice.imports:
+        with user_file.opened(choice.method, choice.imports, job, choice.reads) as users:
+            return cast(type[Method], users)
+    return cast(type[Method], resolve_name(f"kdpipe.methods.{(METHODS | INIT_METHODS)[choice.method].target}"))
 
 
-def fresh(job: Job, start: Json, seed: int) -> Network:
-    return build(Blueprint(**start["blueprint"]), job, start["pretrained"], seed)
+def fresh(job: Job, start: Start, seed: int) -> Network:
+    return build(start.blueprint, job, start.pretrained, seed)
 
 
 def view_labels(count: int) -> list[str]:

@@ -5,7 +5,7 @@ import copy
 import itertools
 import json
 import time
-from dataclasses import asdict
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -13,73 +13,102 @@ import torch
 from kdpipe.data.batch import Batch
 from kdpipe.data.views import Views
 from kdpipe.errors import InputError
-from kdpipe.export import onnx_file
-from kdpipe.files import Json
+from kdpipe.export.formats import Deliverable, format_named
+from kdpipe.export.scoring import check_parity
+from kdpipe.export.tracing import ExportError
+from kdpipe.facts.delivery import Interface
+from kdpipe.facts.models import Blueprint, Hardware, Layer, ModelRequest
+from kdpipe.facts.training import MethodChoice
+from kdpipe.hardware import detect
 from kdpipe.job import Job
 from kdpipe.methods.base import Method, Teaching
 from kdpipe.methods.rocket import shared_and_later
 from kdpipe.models import halves, layers, reads, user_file
 from kdpipe.models.describe import settle
-from kdpipe.models.layers import Layer
 from kdpipe.models.network import Network
 from kdpipe.models.taps import Outputs
+from kdpipe.pipeline.stage import numbered
+from kdpipe.record import Nothing
+from kdpipe.specs.methods import Need
 from kdpipe.specs.user_code import Read
+from kdpipe.stages.objective import METHOD, UserMethod, UserMethodFacts
+from kdpipe.stages.resolve import HARDWARE, RESOLVE, ResolveFacts, ResolveSettings
+from kdpipe.tasks import implements
 from kdpipe.tasks.fitting import method_class
-from kdpipe.training.machine import Machine, detect
+from kdpipe.training.machine import Machine
 
-_USERS_NEEDS = ("nothing", "outputs", "live outputs", "maps")
+_USERS_NEEDS: tuple[Need, ...] = ("nothing", "outputs", "live outputs", "maps")
 
 
-def machine(job: Job) -> Json:
+@implements(HARDWARE)
+def machine(job: Job[Nothing, Nothing]) -> Hardware:
     return detect()
 
 
-def method(job: Job) -> Json:
+@implements(METHOD)
+def method(job: Job[UserMethod, Nothing]) -> UserMethodFacts:
     """What a user's method says of itself."""
-    name = job.settings["method"]
-    watch = reads.watching(user_file.locate(name, job))
-    with watch as read, user_file.opened(name, job.settings["imports"], job) as found:
+    name = job.settings.method
+    with (
+        reads.watching(user_file.locate(name, job)) as read,
+        user_file.opened(name, job.settings.imports, job) as found,
+    ):
         if not (isinstance(found, type) and issubclass(found, Method) and found.losses is not Method.losses):
             raise TypeError("it must be a subclass of kdpipe.methods.Method that defines losses")
         if found.needs not in _USERS_NEEDS:
             raise ValueError(f"needs must be one of {_USERS_NEEDS}")
         settings = json.loads(json.dumps(found.settings))
-        facts = {"needs": found.needs, "settings": settings, "own_updates": found.updates is not Method.updates}
-    return facts | {"reads": [(name, read)]}
+    return UserMethodFacts(found.needs, settings, found.updates is not Method.updates, reads=[(name, read)])
 
 
-def models(job: Job) -> Json:
-    settings, networks = job.settings, dict[str, Network]()
-    facts: Json = {}
-    for role in settings["roles"]:
-        wish = settings[role]
-        if wish["like_teacher"]:
-            its = networks["teacher"].blueprint
-            wish = wish | {"size": wish["size"] or its.size, "classes": wish["classes"] or its.classes}
-            wish |= {"channels": its.channels, "data_mean": its.mean, "data_std": its.std}
-            if not wish["pretrained"]:  # it may take the teacher's weights
-                wish |= {"mean": its.mean, "std": its.std, "bgr": its.bgr}
-        networks[role], about = settle(role, wish, job)
-        facts[role] = about | {"blueprint": networks[role].blueprint.to_json()}
-    student = networks["student"]
-    paired = {
-        block: layers.pair(networks["teacher"], student, block, wish) for block, wish in settings["pairing"].items()
-    }
-    read = [(settings[role]["model"], facts[role].pop("reads")) for role in networks]
-    width = sum(facts[role]["width"] for role in networks if role.startswith("teacher")) or facts["student"]["width"]
-    for part in settings.get("user_methods", []):
-        read.append((part["method"], _trial_step(job, part, student, width, paired.get("distill", []))))
-    if settings["cuts"]:
+@implements(RESOLVE)
+def models(job: Job[ResolveSettings, Nothing]) -> ResolveFacts:
+    settings = job.settings
+    teachers = [settle(numbered("teacher", number), request, job) for number, request in enumerate(settings.teachers)]
+    students = [
+        settle(
+            f"companion_{number}" if number else "student",
+            _like(request, teachers[0].facts.blueprint) if request.like_teacher else request,
+            job,
+        )
+        for number, request in enumerate(settings.students)
+    ]
+    student, everyone = students[0].network, teachers + students
+    pairs = {each.block: layers.pair(teachers[0].network, student, each) for each in settings.pairings}
+    read = [(each.facts.blueprint.model, each.reads) for each in everyone]
+    width = sum(each.facts.width for each in teachers or students[:1])
+    read += [
+        (each.method, _trial_step(job, each, student, width, pairs.get("distill", [])))
+        for each in settings.user_methods
+    ]
+    if settings.cuts_student:
         halves.cut(student, shared_and_later(student)[0].name)
-    channels = {"channels": networks.get("teacher", student).blueprint.channels}
-    _trial_export(student, onnx_file.Interface.unnamed(student.blueprint.classes, channels | settings["interface"]))
-    for role, network in networks.items():
-        facts[role]["seconds"] = _seconds_an_image(network, Machine.of(job).for_cost(facts[role]["flops"]))
-    pairs = {block: [list(map(asdict, pair)) for pair in found] for block, found in paired.items()}
-    return facts | {"pairs": pairs, "reads": read}
+    channels = settings.interface.channels or everyone[0].facts.blueprint.channels
+    _trial_export(student, replace(settings.interface, channels=channels))
+    machine = Machine.of(job)
+    facts = [
+        replace(each.facts, seconds=_seconds_an_image(each.network, machine.for_cost(each.facts.flops)))
+        for each in everyone
+    ]
+    return ResolveFacts(
+        facts[: len(teachers)],
+        facts[len(teachers) :],
+        {block: [list(pair) for pair in found] for block, found in pairs.items()},
+        reads=read,
+        published={path: digest for each in everyone for path, digest in each.published.items()},
+    )
 
 
-def _trial_step(job: Job, part: Json, student: Network, width: int, pairs: list[tuple[Layer, Layer]]) -> list[Read]:
+def _like(request: ModelRequest, teacher: Blueprint) -> ModelRequest:
+    request = replace(request, size=request.size or teacher.size, classes=request.classes or teacher.classes)
+    request = replace(request, channels=teacher.channels, usual_mean=teacher.mean, usual_std=teacher.std)
+    # Unless it is pretrained, it may take the teacher's weights.
+    return request if request.pretrained else replace(request, mean=teacher.mean, std=teacher.std, bgr=teacher.bgr)
+
+
+def _trial_step(
+    job: Job, choice: MethodChoice, student: Network, width: int, pairs: list[tuple[Layer, Layer]]
+) -> list[Read]:
     """The files that a user's method opens when it is built and takes a step, with a teacher of noise."""
     rows, classes = np.arange(4), student.blueprint.classes
     pixels = np.zeros((len(rows), *student.size, student.blueprint.channels), np.uint8)
@@ -87,20 +116,20 @@ def _trial_step(job: Job, part: Json, student: Network, width: int, pairs: list[
     maps = [torch.rand(len(rows), *layer.shape) for layer, _ in pairs]
     answer = Outputs(torch.rand(len(rows), classes), torch.rand(len(rows), width), maps)
     # If it fails, training will say so, with real inputs.
-    with reads.watching(user_file.locate(part["method"], job)) as read, contextlib.suppress(Exception):
+    with reads.watching(user_file.locate(choice.method, job)) as read, contextlib.suppress(Exception):
         teacher = Teaching(lambda _: answer, width, pairs)
-        trial = method_class(part, job)(copy.deepcopy(student), teacher, part["options"]).train()
+        trial = method_class(choice, job)(copy.deepcopy(student), teacher, choice.options).train()
         for update, progress in itertools.product(trial.updates(), (0.0, 1.0)):
             update.losses(batch, torch.tensor(progress))
     return read
 
 
-def _trial_export(student: Network, interface: onnx_file.Interface) -> None:
+def _trial_export(student: Network, interface: Interface) -> None:
     frames = np.random.default_rng(0).integers(0, 256, (3, *student.size, interface.channels), np.uint8)
     try:
-        content = onnx_file.export(student, interface)
-        onnx_file.check_parity(content, student, frames)
-    except onnx_file.ExportError as error:
+        form = format_named("float")
+        check_parity(form, form.write(Deliverable.on_trial(student, interface)), student, frames)
+    except ExportError as error:
         raise InputError(f"The student cannot become an ONNX file: {error}") from error
 
 

@@ -6,9 +6,9 @@ import numpy as np
 from scipy.optimize import linear_sum_assignment
 
 from kdpipe.errors import InputError, bullets
+from kdpipe.facts.training import Scores
 from kdpipe.job import Array
-from kdpipe.report.metrics import quick_scores
-from kdpipe.report.verdict import clear_of_chance
+from kdpipe.recipe.teaching import clear_of_chance
 
 _MOST_CLASSES_TO_MATCH = 2_000
 _CAUSES = {
@@ -22,20 +22,18 @@ _CAUSES = {
 }
 
 
-def is_near_chance(logits: Array, labels: Array) -> bool:
-    return bool(quick_scores(logits, labels)["balanced_accuracy"] < clear_of_chance(logits.shape[1]))
+def is_near_chance(scores: Scores, classes: int) -> bool:
+    return scores.balanced_accuracy < clear_of_chance(classes)
 
 
-def refuse_near_chance(logits: Array, labels: Array, origin: str) -> None:
-    if is_near_chance(logits, labels):
-        score = quick_scores(logits, labels)["balanced_accuracy"]
+def refuse_near_chance(scores: Scores, classes: int, origin: str) -> None:
+    if is_near_chance(scores, classes):
         heading = (
-            f"The teacher scores {score:.1%} on validation images, and chance is {1 / logits.shape[1]:.1%}. "
+            f"The teacher scores {scores.balanced_accuracy:.1%} on validation images, and chance is {1 / classes:.1%}. "
             "To go on all the same, set teacher.check to false. Likely causes:"
         )
-        raise InputError(
-            bullets(heading, [*_CAUSES.get(origin, _CAUSES["weights"]), "the labels do not follow from the images"])
-        )
+        causes = [*_CAUSES.get(origin, _CAUSES["weights"]), "the labels do not follow from the images"]
+        raise InputError(bullets(heading, causes))
 
 
 def refuse_other_order(logits: Array, labels: Array, classes: list[str]) -> None:

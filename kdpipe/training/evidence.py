@@ -8,26 +8,24 @@ import numpy as np
 from scipy.special import softmax
 
 from kdpipe.data.images import Images
-from kdpipe.data.views import Augmentation
-from kdpipe.files import Json
+from kdpipe.facts.data import Augmentation, AugmentFacts, Effect
 from kdpipe.job import Array
+from kdpipe.labels.single import recalls
 from kdpipe.models.network import Network
-from kdpipe.report.metrics import quick_scores, recalls
-from kdpipe.specs.recipe import FEW_CLASSES
+from kdpipe.recipe.data import FEW_CLASSES
 from kdpipe.training.inference import logits_of
 
 _IMAGES = 320
 _CHANGES = {"crop": (Augmentation(crop=True), 3), "horizontal": (Augmentation(horizontal=True), 2)}
 
 
-def weigh(network: Network, val: Images) -> Json:
+def weigh(network: Network, val: Images) -> AugmentFacts:
     rows = val.sample(_IMAGES)
     labels, plain = val.labels[rows], logits_of(network, val, rows)
     classes, recall = plain.shape[1], recalls(plain, labels)
     # With few classes, one that it cannot see at all differs subtly, and nothing shows that a change is safe.
-    blind = classes <= FEW_CLASSES and np.mean(recall[~np.isnan(recall)] <= 1.3 / classes) >= 1 / 3
-    before = _confidence(plain, labels)
-    facts: Json = {"balanced_accuracy": quick_scores(plain, labels)["balanced_accuracy"], "blind": bool(blind)}
+    near_chance = classes <= FEW_CLASSES and bool(np.mean(recall[~np.isnan(recall)] <= 1.3 / classes) >= 1 / 3)
+    before, effects = _confidence(plain, labels), {}
     # A quick model is shaky on many classes, so any change costs it more.
     least = 0.75 if classes <= FEW_CLASSES else 0.6
     for name, (change, draws) in _CHANGES.items():
@@ -35,8 +33,8 @@ def weigh(network: Network, val: Images) -> Json:
         if name == "horizontal":  # each image was mirrored in one of the two draws
             after = 2 * after - before
         kept = _kept(before, after, labels, classes)
-        facts[name] = {"kept": kept, "safe": bool(not blind and kept >= least)}
-    return facts
+        effects[name] = Effect(kept, safe=not near_chance and kept >= least)
+    return AugmentFacts(network.label_kind.scores(plain, labels).balanced_accuracy, near_chance, **effects)
 
 
 def _confidence(logits: Array, labels: Array) -> Array:

@@ -16,7 +16,8 @@ from kdpipe.data.images import Images
 from kdpipe.data.views import Views
 from kdpipe.device.predict import open_session
 from kdpipe.export import onnx_file, quantizer
-from kdpipe.files import Json
+from kdpipe.export.tracing import ExportError, trace
+from kdpipe.facts.models import ModelFacts
 from kdpipe.job import Job
 from kdpipe.models.network import Network
 from kdpipe.models.onnx_model import OnnxModel
@@ -31,11 +32,13 @@ _CPU = torch.device("cpu")
 class FrozenTeacher:
     """Gives the features that the teacher's head reads or, if it has no linear head, its logits."""
 
-    def __init__(self, network: Network, about: Json, machine: Machine, train: Images, passes: int, job: Job) -> None:
+    def __init__(
+        self, network: Network, model: ModelFacts, machine: Machine, train: Images, passes: int, job: Job
+    ) -> None:
         """`passes` is the number of images that it will be given."""
-        self.network, self.about, self.train, self.job = network.to(machine.device), about, train, job
-        self.machine = machine.for_cost(about["flops"])
-        work = 0 if isinstance(network.body, OnnxModel) else about["flops"] * passes
+        self.network, self.model, self.train, self.job = network.to(machine.device), model, train, job
+        self.machine = machine.for_cost(model.flops)
+        work = 0 if isinstance(network.body, OnnxModel) else model.flops * passes
         self.large, self.cast = work > _WORTH_EXPORTING_FLOPS, self.machine.bfloat16 and work > _WORTH_CASTING_FLOPS
         self.engine = "PyTorch"
 
@@ -71,18 +74,18 @@ class FrozenTeacher:
     def fastest(self) -> Runner:
         faithful = self.faithful
         # Without convolutions to fuse, int8 gains nothing on bfloat16.
-        if not self.large or (self.machine.bfloat16 and not self.about["convolutional"]) or not self._exported:
+        if not self.large or (self.machine.bfloat16 and not self.model.convolutional) or not self._exported:
             return faithful
-        rows = np.arange(min(len(self.train), int(np.clip(4e11 // self.about["flops"], 64, 256))))
+        rows = np.arange(min(len(self.train), int(np.clip(4e11 // self.model.flops, 64, 256))))
         parts = np.array_split(rows, 2 * -(-len(rows) // (2 * min(16, chunk_size(self.network.size, _CPU) // 3))))
         views = [Views(self.train.pixels(part)).render(self.network.size, _CPU) for part in parts if len(part)]
         calibration = [{"image": each.contiguous().numpy()} for each in views[::2]]
         try:
             content = quantizer.for_this_machine(
-                self._exported, calibration, self.about["convolutional"], self.job.scratch
+                self._exported, calibration, self.model.convolutional, self.job.scratch
             )
             int8 = self._session(content)
-        except onnx_file.ExportError as error:
+        except ExportError as error:
             print(f"the teacher stays in float: {error}")
             return faithful
         exact, rough = (torch.cat([run(each) for each in views[1::2]]) for run in (faithful, int8))
@@ -101,10 +104,10 @@ class FrozenTeacher:
         images = Views(self.train.pixels(slice(3))).render(self.network.size, _CPU)
         trunk = self.network.trunk().use_channels_last()
         try:
-            content = onnx_file.trace(trunk, images[:2], ["features"])
+            content = trace(trunk, images[:2], ["features"])
             onnx_file.require_close(self._session(content)(images).numpy(), eager(trunk)(images).numpy())
             return content
-        except onnx_file.ExportError as error:
+        except ExportError as error:
             print(f"the teacher stays in PyTorch: {error}")
             return None
 

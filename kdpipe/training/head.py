@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from kdpipe.job import Array
-from kdpipe.report.metrics import fit_temperature, log_loss
+from kdpipe.labels.single import KIND
 
 _SHRINKAGES = (0.01, 0.03, 0.1, 0.3, 0.6, 0.9)
 _CHUNK = 4096
@@ -38,7 +38,7 @@ def fit_head(
         weight = (means - centre) @ axes / ((1 - shrinkage) * spread + shrinkage * spread.mean() + 1e-12) @ axes.T
         bias = -(weight * (means + centre)).sum(1) / 2
         logits = (held_out @ weight.T + bias).numpy()
-        temperature = fit_temperature(logits, val_labels)
-        candidates.append((log_loss(logits / temperature, val_labels), weight / temperature, bias / temperature))
+        temperature = KIND.fit_temperature(logits, val_labels)
+        candidates.append((KIND.log_loss(logits / temperature, val_labels), weight / temperature, bias / temperature))
     _, weight, bias = min(candidates, key=lambda candidate: candidate[0])
     return weight.float(), bias.float()

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from kdpipe.data.images import Images
-from kdpipe.data.views import PLAIN, Augmentation, Views
+from kdpipe.data.views import PLAIN, Views
+from kdpipe.facts.data import Augmentation
 from kdpipe.job import Array, Job
 from kdpipe.models.network import Network
-from kdpipe.report.metrics import quick_scores
 from kdpipe.training.loop import Validate
 
 Runner = Callable[[Tensor], Tensor]
@@ -46,7 +46,7 @@ def validator(images: Images, flops: int) -> Validate:
     """On as many images as take a few seconds, since no checkpoint is saved meanwhile."""
     count = int(np.clip(_VALIDATION_FLOPS // flops, 100, 2_000))
     rows = np.arange(len(images)) if len(images) <= count else images.sample(count)
-    return lambda network: quick_scores(logits_of(network, images, rows), images.labels[rows])
+    return lambda network: network.label_kind.scores(logits_of(network, images, rows), images.labels[rows])
 
 
 def store_outputs(

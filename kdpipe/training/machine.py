@@ -1,40 +1,20 @@
 """The device, thread count and precision that a stage computes with."""
 
-import os
-from collections.abc import Callable
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 import torch
 from torch import nn
 
-from kdpipe.errors import InputError
-from kdpipe.files import Json
+from kdpipe.facts.models import Hardware
+from kdpipe.hardware import detect
 from kdpipe.job import Job
 from kdpipe.models.network import Network
 from kdpipe.training import depthwise, mps
 
 ModuleT = TypeVar("ModuleT", bound=nn.Module)
-_THREADS = torch.get_num_threads()
 _WORTH_BFLOAT16_FLOPS = 2_000_000
-
-
-def detect() -> Json:
-    automatic = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
-    device = os.environ.get("KDPIPE_DEVICE") or automatic
-    if device not in ("cpu", automatic):
-        raise InputError(f'KDPIPE_DEVICE is "{device}", and this machine offers {" or ".join({"cpu", automatic})}.')
-    native: dict[str, Callable[[], bool]] = {
-        "cpu": torch.cpu._is_avx512_bf16_supported,
-        "cuda": lambda: torch.cuda.is_bf16_supported(including_emulation=False),
-        "mps": lambda: False,
-    }
-    return {
-        "device": device,
-        "threads": _THREADS,
-        "bfloat16": native[device]() and not os.environ.get("KDPIPE_FLOAT32"),
-    }
 
 
 @dataclass(frozen=True)
@@ -48,13 +28,13 @@ class Machine:
 
         Processes that work side by side on this machine divide its cores and GPUs by their `slot`.
         """
-        now, (slot, slots) = detect(), job.context.get("slot", (0, 1))
-        now["threads"] = max(1, now["threads"] // slots)
-        if now["device"] == "cuda":
+        now, (slot, slots) = detect(), job.slot
+        now = replace(now, threads=max(1, now.threads // slots))
+        if now.device == "cuda":
             torch.cuda.set_device(slot % torch.cuda.device_count())
-        first = job.once("machine", lambda: now)
-        torch.set_num_threads(first["threads"] if first["device"] == now["device"] else now["threads"])
-        return cls(torch.device(now["device"]), first["bfloat16"] and now["bfloat16"])
+        first = job.once("machine", Hardware, lambda: now)
+        torch.set_num_threads(first.threads if first.device == now.device else now.threads)
+        return cls(torch.device(now.device), first.bfloat16 and now.bfloat16)
 
     def for_cost(self, flops: int) -> "Machine":
         """Small networks lose more to the conversions than bfloat16 gains."""

@@ -21,7 +21,8 @@ def adapt(module: nn.Module) -> None:
     module.to(memory_format=torch.contiguous_format)  # type: ignore[call-overload, unused-ignore]
     for part in module.modules():
         # Images arrive with channels last, and a convolution would pass that layout on.
-        if isinstance(part, nn.Conv2d | nn.BatchNorm2d) and _channels_first not in part._forward_pre_hooks.values():
+        if isinstance(part, nn.Conv2d | nn.BatchNorm2d) and not hasattr(part, "gets_channels_first"):
             part.register_forward_pre_hook(_channels_first)
+            vars(part)["gets_channels_first"] = True
         if type(part) is nn.AdaptiveAvgPool2d:
             part.__class__ = _AveragePool

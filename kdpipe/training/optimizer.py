@@ -1,31 +1,20 @@
 """Optimisers and the learning-rate schedule."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from kdpipe.facts.training import Schedule
 from kdpipe.files import Json
-from kdpipe.methods.base import NEW_HEAD_PACE
 from kdpipe.training.machine import Machine
+from kdpipe.unofficial import foreach
 
 _WARM_UP = 0.1
 _BAND = 192
 Rate = float | Tensor
 """A tensor in a CUDA graph, which would freeze a number."""
-
-
-@dataclass(frozen=True)
-class Schedule:
-    epochs: int
-    batch_size: int
-    optimizer: str
-    lr: float
-    weight_decay: float
-    seed: int
-    average: float = 0.0
-    """The last share of the steps, over which the weights are averaged."""
 
 
 def rate(step: int, steps: int) -> float:
@@ -53,14 +42,14 @@ class Muon(torch.optim.Optimizer):
             if not self.state[weight]:
                 self.state[weight]["momentum"] = torch.zeros_like(weight)
         gradients, momenta = [w.grad for w in reached], [self.state[w]["momentum"] for w in reached]
-        torch._foreach_lerp_(momenta, gradients, 0.1)
+        foreach("lerp_")(momenta, gradients, 0.1)
         by_shape: dict[torch.Size, list[tuple[Tensor, Tensor]]] = {}
-        for weight, direction in zip(reached, torch._foreach_lerp(gradients, momenta, 0.9), strict=True):
+        for weight, direction in zip(reached, foreach("lerp")(gradients, momenta, 0.9), strict=True):
             # In memory order, so that the weight's matrix is a view. The order of columns does not matter.
             pair = (weight, direction) if weight.is_contiguous() else (weight.movedim(1, 3), direction.movedim(1, 3))
             matrix = pair[0].view(len(weight), -1)
             by_shape.setdefault(matrix.shape, []).append((matrix, pair[1].flatten(1)))
-        torch._foreach_mul_(reached, 1 - group["lr"] * group["weight_decay"])
+        foreach("mul_")(reached, 1 - group["lr"] * group["weight_decay"])
         for (rows, columns), pairs in by_shape.items():
             directions = torch.stack([direction for _, direction in pairs])
             # The cost grows with the square of the shorter side, so a large matrix is done in bands of rows.
@@ -68,7 +57,7 @@ class Muon(torch.optim.Optimizer):
                 rows //= 2
             updates = _orthogonalise(directions.reshape(-1, rows, columns), self.dtype).reshape(directions.shape)
             updates = updates.float() * (group["lr"] * 0.2 * max(rows, columns) ** 0.5)
-            torch._foreach_sub_([matrix for matrix, _ in pairs], list(updates))
+            foreach("sub_")([matrix for matrix, _ in pairs], list(updates))
 
 
 def _orthogonalise(matrices: Tensor, dtype: torch.dtype) -> Tensor:
@@ -83,22 +72,18 @@ def _orthogonalise(matrices: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def build_optimizers(
-    module: nn.Module, schedule: Schedule, machine: Machine, paces: dict[nn.Module, float]
+    module: nn.Module, schedule: Schedule, machine: Machine, lr_scale: Callable[[nn.Parameter], float]
 ) -> list[torch.optim.Optimizer]:
     """Each group's `peak` is its highest rate."""
-    pace_of: dict[nn.Parameter, float] = {}
-    for part, pace in paces.items():
-        pace_of |= {parameter: pace * pace_of.get(parameter, 1) for parameter in part.parameters()}
     kinds: dict[tuple[bool, float, float], list[nn.Parameter]] = {}
     for p in module.parameters():
         if p.requires_grad:
             # Muon suits the hidden convolutions: not the stem, depthwise kernels or heads.
             hidden = schedule.optimizer == "muon" and p.ndim == 4 and p.shape[1] > 3
-            pace = pace_of.get(p, 1.0) * (NEW_HEAD_PACE if p.ndim == 2 and not p.any() else 1)
-            kinds.setdefault((hidden, pace, schedule.weight_decay if p.ndim > 1 else 0.0), []).append(p)
+            kinds.setdefault((hidden, lr_scale(p), schedule.weight_decay if p.ndim > 1 else 0.0), []).append(p)
     groups: dict[bool, list[Json]] = {False: [], True: []}
-    for (hidden, pace, decay), parameters in kinds.items():
-        groups[hidden].append({"params": parameters, "peak": pace * schedule.lr, "weight_decay": decay})
+    for (hidden, scale, decay), parameters in kinds.items():
+        groups[hidden].append({"params": parameters, "peak": scale * schedule.lr, "weight_decay": decay})
     cuda = machine.device.type == "cuda"
     if schedule.optimizer == "sgd":
         return [torch.optim.SGD(groups[False], schedule.lr, momentum=0.9, nesterov=True, fused=cuda or None)]

@@ -7,10 +7,11 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from kdpipe.data.batch import Batch
+from kdpipe.facts.training import Schedule
 from kdpipe.job import Team
 from kdpipe.methods.base import Losses, Method, Update
 from kdpipe.training.machine import Machine
-from kdpipe.training.optimizer import Rate, Schedule, build_optimizers
+from kdpipe.training.optimizer import Rate, build_optimizers
 
 
 class _Objective(nn.Module):
@@ -29,8 +30,9 @@ class Step:
             (update,) = self.updates
             shared = DistributedDataParallel(_Objective(update), find_unused_parameters=True)
             self.updates = [replace(update, losses=shared)]
+        lr_scale = method.lr_scale_of()
         schedules = {update.module: replace(schedule, **update.schedule) for update in self.updates}
-        self._of = {module: build_optimizers(module, own, machine, method.paces) for module, own in schedules.items()}
+        self._of = {module: build_optimizers(module, each, machine, lr_scale) for module, each in schedules.items()}
         self.optimizers = [optimizer for optimizers in self._of.values() for optimizer in optimizers]
 
     def __call__(self, batch: Batch, progress: Tensor, rate: Rate) -> Losses:
@@ -45,8 +47,8 @@ class Step:
                 losses = update.losses(batch, progress)
             terms = torch.stack([loss.float() for loss in losses.values()]) * batch.weight
             # Another update's weights need no gradient from this one.
-            own = [p for group in groups for p in group["params"]] if len(self._of) > 1 else None
-            terms.sum().backward(inputs=own)
+            trained = [p for group in groups for p in group["params"]] if len(self._of) > 1 else None
+            terms.sum().backward(inputs=trained)
             for group in groups:
                 group["lr"] = group["peak"] * (1 if update.steady else rate)
             for optimizer in optimizers:

@@ -1,0 +1,48 @@
+"""The forms in which a student is delivered. Each module here has a `Format` called FORMAT."""
+
+import importlib
+from abc import ABC, abstractmethod
+from typing import Protocol
+
+from kdpipe.facts.delivery import Interface
+from kdpipe.job import Array
+from kdpipe.models.network import Network
+from kdpipe.record import Record
+
+
+class Deliverable(Record):
+    network: Network
+    interface: Interface
+    labels: list[str]
+    temperature: float = 1.0
+    packed: bool = False
+    """Whether its weights have low precision, and are to be stored so."""
+
+    @classmethod
+    def on_trial(cls, network: Network, interface: Interface) -> "Deliverable":
+        return cls(network, interface, [str(number) for number in range(network.blueprint.classes)])
+
+
+class Runtime(Protocol):
+    """A loaded file, as predict.py's `Classifier` is."""
+
+    def run(self, frames: Array, output: str) -> Array: ...
+    def latency(self, seconds: float) -> dict[str, float]: ...
+
+
+class Format(ABC):
+    suffix: str
+    runtime: str
+    tolerance: float | None = 1e-3
+    """How far its logits may lie from PyTorch's, as a share of the largest. None where only accuracy can judge."""
+
+    @abstractmethod
+    def write(self, student: Deliverable) -> bytes: ...
+
+    @abstractmethod
+    def load(self, content: bytes, threads: int) -> Runtime: ...
+
+
+def format_named(name: str) -> Format:
+    found: Format = importlib.import_module(f"{__name__}.{name}").FORMAT
+    return found

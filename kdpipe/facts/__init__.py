@@ -1,0 +1,1 @@
+"""The values that pass between planning, tasks and reports. None needs torch or NumPy."""

@@ -1,0 +1,141 @@
+"""What is known of the exported files. Most of it is public, as a result's `details`."""
+
+from dataclasses import field
+
+from kdpipe.facts.data import Noted
+from kdpipe.facts.training import Scores
+from kdpipe.record import ALWAYS, Nothing, Record
+from kdpipe.specs.fields import Positive
+from kdpipe.specs.model import Gates
+
+
+class Interface(Record):
+    """What a delivered file shows to its caller."""
+
+    channels: int
+    fit: str
+    opset: int
+    input: str
+    batch: int | None
+    pixel_range: list[float] | None = None
+
+
+class Timing(Record):
+    p50: Positive
+    p95: Positive
+
+
+class Timings(Record):
+    hardware: str
+    latency_ms: dict[str, Timing]
+    """By architecture."""
+
+
+class LatencyFacts(Timings, Noted, kw_only=True):
+    quiet: bool
+    teacher: Timing | None = None
+
+
+class FileFacts(Scores, kw_only=True):
+    """Its own scores are those of the test split."""
+
+    size_mb: float
+    architecture: str
+    val: Scores
+    suffix: str = ".onnx"
+    latency: Timing | None = field(default=None, metadata=ALWAYS)
+
+
+class Candidate(Record):
+    model: str
+    size: list[int]
+    files: dict[str, tuple[float, Timing]]
+    """The megabytes and the timing of each precision."""
+
+
+class Int8Trial(Record):
+    recipe: str
+    sha256: str
+    size_mb: float
+    top1: float
+    loss: float
+    divergence: float
+
+
+class Int8Search(Record):
+    accurate: bool
+    recipe: str | None = None
+    loss: float = field(default=1.0, metadata=ALWAYS)
+    tried: list[Int8Trial] = field(default_factory=list)
+    error: str | None = None
+
+
+class Gain(Record):
+    """Over the baseline, with its 95% interval."""
+
+    value: float
+    low: float
+    high: float
+
+
+class Gate(Record):
+    name: str
+    limit: float
+    value: float | None
+    passed: bool
+
+
+class Threshold(Record):
+    name: str = field(metadata={"alias": "class"})
+    wanted: float
+    threshold: float
+    recall: float
+    false_alarms: float
+
+
+class Confidence(Record):
+    temperature: float
+    error_before: float
+    error_after: float
+    thresholds: list[Threshold]
+
+
+class Card(Record):
+    """For the model card."""
+
+    names: dict[str, str]
+    """How the user spelt each model that could be delivered."""
+    size: list[int]
+    licences: dict[str, str]
+
+
+class BundleFacts(Record, kw_only=True):
+    precision: str
+    why: str
+    files: dict[str, FileFacts]
+    offered: dict[str, str]
+    """The precision of each file in the bundle."""
+    checksums: dict[str, str]
+    hardware: str
+    on_device: bool
+    model: str
+    accuracy_known: bool
+    gates: list[Gate]
+    confidence: Confidence
+    limits: Gates | None = None
+    unbalanced: bool | None = None
+    """Results of 0.1.0 have neither of these."""
+
+
+class ReportFacts(BundleFacts, kw_only=True):
+    accuracy: dict[str, float]
+    latency_ms: dict[str, float]
+    latencies: dict[str, Timing | None]
+    host: str
+    classes: list[str]
+    scores: dict[str, Scores]
+    gain: Gain | None
+    int8: Int8Search | Nothing
+    considered: list[str]
+    unreadable: int
+    notes: list[str]

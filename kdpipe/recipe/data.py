@@ -1,0 +1,41 @@
+"""At which size images are stored, and how they are augmented."""
+
+from kdpipe.facts.data import Augmentation, AugmentFacts, DataFacts
+from kdpipe.specs.data import Augment
+from kdpipe.specs.model import Spec
+
+TINY_SIDE = 64
+"""Images up to this size are shifted rather than cropped, and are enlarged for pretrained networks."""
+FEW_CLASSES = 12
+_PHOTO_SIDE = 224
+
+
+def is_unbalanced(counts: list[int]) -> bool:
+    return any(counts) and max(counts) >= 4 * min(filter(None, counts))
+
+
+def largest_size(spec: Spec) -> list[int]:
+    """The largest that any network will ask for."""
+    sizes = [[_PHOTO_SIDE] * 2, *filter(None, (spec.data.image_size, *(each.image_size for each in spec.teachers)))]
+    return [max(sides) for sides in zip(*sizes, strict=True)]
+
+
+def _may_have_rare_detail(asked: Augment, data: DataFacts) -> bool:
+    """Turning crops off does not say whether they would harm a class."""
+    return not asked.crop and len(data.classes) <= FEW_CLASSES and is_unbalanced(data.counts["train"])
+
+
+def needs_evidence(asked: Augment, data: DataFacts) -> bool:
+    return asked.crop is None or asked.flips is None or _may_have_rare_detail(asked, data)
+
+
+def has_rare_detail(asked: Augment, data: DataFacts, evidence: AugmentFacts | None) -> bool:
+    """Whether a rare class seems to differ by a small detail, as flawed parts do: crops then harm it."""
+    return bool(evidence and _may_have_rare_detail(asked, data) and not evidence.crop.safe)
+
+
+def augmentation(asked: Augment, evidence: AugmentFacts | None) -> Augmentation:
+    """As the spec says or, where it is silent, as validation images show."""
+    crop = evidence.crop.safe if evidence and asked.crop is None else bool(asked.crop)
+    flips = evidence.horizontal.safe if evidence and asked.flips is None else asked.flips
+    return Augmentation(crop, flips in (True, "horizontal", "both"), flips in ("vertical", "both"), asked.colour)

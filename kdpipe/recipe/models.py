@@ -1,0 +1,62 @@
+"""Which networks are used, and at which input size."""
+
+from kdpipe.facts.data import DataFacts
+from kdpipe.facts.models import Blueprint, Hardware
+from kdpipe.recipe import relatives
+from kdpipe.recipe.data import TINY_SIDE
+from kdpipe.recipe.effort import EFFORTS, speed
+from kdpipe.specs.catalog import family, model_kind
+from kdpipe.specs.model import Spec, Teacher
+
+_PROBE_SIDE, _PROBE_FLOPS_A_PIXEL = 48, 25_000
+
+
+def teacher_model(spec: Spec, teacher: Teacher) -> str:
+    return teacher.model or EFFORTS[spec.effort].teacher
+
+
+def student_model(spec: Spec) -> str:
+    asked, first = spec.student.model, spec.teachers[0]
+    if spec.init and spec.init.grows:
+        return relatives.grown(teacher_model(spec, first), asked, spec.init)
+    if spec.is_data_free:
+        asked = asked or relatives.smaller(teacher_model(spec, first))
+    trainable_teacher = first.model if first.has_layers else None
+    return spec.entry.student(asked, trainable_teacher) or EFFORTS[spec.effort].student
+
+
+def _usual_size(spec: Spec, hardware: Hardware, model: str, data: DataFacts) -> list[int]:
+    side, is_tiny = EFFORTS[spec.effort].side, max(data.sizes.median) <= TINY_SIDE
+    if model_kind(model).is_for_photos:
+        return [side // 64 * 32 if is_tiny else side - (32 if speed(hardware) < 1 else 0)] * 2
+    return data.sizes.median if is_tiny else [32 if family(model) in ("lenet", "mlp", "projection") else 64] * 2
+
+
+def student_size(spec: Spec, hardware: Hardware, model: str, data: DataFacts) -> list[int]:
+    return spec.data.image_size or _usual_size(spec, hardware, model, data)
+
+
+def teacher_size(spec: Spec, hardware: Hardware, teacher: Teacher, data: DataFacts) -> list[int]:
+    """`data` is what the teacher learns from."""
+    model = teacher_model(spec, teacher)
+    if teacher.weights and family(model) in ("resnet", "lenet"):
+        return [32, 32] if max(data.sizes.median) > 32 else data.sizes.median
+    if spec.data.image_size and (teacher.origin == "trained" or not model_kind(model).is_for_photos):
+        return spec.data.image_size
+    if teacher.weights and model_kind(model).is_code:
+        return data.shape[:2]
+    return _usual_size(spec, hardware, model, data)
+
+
+def teacher_size_without_data(model: str) -> list[int]:
+    return [28 if family(model) == "mlp" else 32] * 2
+
+
+def probe_network(data: DataFacts) -> tuple[Blueprint, int]:
+    """What tries out augmentations for a student that is not pretrained, and its cost."""
+    assert data.mean and data.std
+    size = [min(side, _PROBE_SIDE) for side in data.shape[:2]]
+    resnet = Blueprint(
+        "cifar_resnet8", len(data.classes), data.shape[2], size, data.mean, data.std, label_kind=data.label_kind
+    )
+    return resnet, _PROBE_FLOPS_A_PIXEL * size[0] * size[1]

@@ -1,0 +1,121 @@
+"""How long and how fast each network is trained."""
+
+from dataclasses import replace
+
+from kdpipe.facts.models import Hardware, ModelFacts
+from kdpipe.facts.training import Schedule
+from kdpipe.files import Json
+from kdpipe.recipe.data import TINY_SIDE
+from kdpipe.recipe.effort import EFFORTS, speed
+from kdpipe.record import Record
+from kdpipe.specs.model import Spec, Teacher, Training
+
+LARGE_FLOPS = 1e9
+ROUNDS_AN_EPOCH = 120
+_INIT_SHARE = 0.15
+_WARM_START_LR_SCALE, _GROWN_LR_SCALE = 0.25, 2
+_GENERATOR_FLOPS, _DATA_FREE_SHARE = 1e7, 10
+
+
+class Learner(Record):
+    """What a schedule depends on, of the network that follows it."""
+
+    flops: int
+    convolutional: bool
+    pretrained: bool
+
+    @classmethod
+    def of(cls, model: ModelFacts, pretrained: bool) -> "Learner":
+        return cls(model.flops, model.convolutional, pretrained)
+
+
+def generator_scale(size: list[int], options: Json) -> float:
+    """The generator's cost, as a multiple of that of 16 channels at 32 px."""
+    return float(size[0] * size[1] * (options["generator_width"] / (16 * 32)) ** 2)
+
+
+def data_free_cost(teacher: float, student: float, options: Json) -> float:
+    """Of a round, for each image of a batch, given that of a forward pass. A backward pass costs two."""
+    if "replays" not in options:
+        return 3 * (teacher + student)
+    return float(1.5 * (teacher + student) + options["replays"] * (teacher + 3 * student))
+
+
+class Schedules(Record):
+    """In each method, `images` counts the training images."""
+
+    spec: Spec
+    hardware: Hardware
+
+    def plain(self, asked: Training, learner: Learner, images: int, seed: int, share: float = 1) -> Schedule:
+        """`share` scales the default length."""
+        effort, pretrained = EFFORTS[self.spec.effort], learner.pretrained
+        usual_batch = min(32 if pretrained else 128 if images >= 10_000 else 64, images // 4)
+        batch_size = asked.batch_size or max(2, usual_batch // (2 if learner.flops > 4e9 else 1))
+        # Networks that start from nothing need far longer; tiny ones are bound by overhead, not arithmetic.
+        work = effort.student_flops * speed(self.hardware) * share * (1 if pretrained else 4)
+        most = effort.most_epochs * (1 if pretrained else 2) * share
+        epochs = asked.epochs or max(1, round(min(most, max(2 * share, work / (max(learner.flops, 3e7) * images)))))
+        optimizer = asked.optimizer or "muon"
+        # From nothing, a short run needs a high rate.
+        fresh_lr = min(0.025, max(0.008, round(0.8 / (epochs * images / batch_size) ** 0.5, 3)))
+        fresh_lr = 0.002 if not learner.convolutional else fresh_lr if images >= 10_000 else 0.008
+        rates = {"muon": (effort.lr, fresh_lr), "adamw": (5e-4, min(fresh_lr, 4e-3)), "sgd": (0.01, 0.1)}[optimizer]
+        decay = 5e-4 if optimizer == "sgd" else 0.01 if pretrained else 0.05
+        decay = decay if asked.weight_decay is None else asked.weight_decay
+        return Schedule(epochs, batch_size, optimizer, asked.lr or rates[0 if pretrained else 1], decay, seed)
+
+    def probe(self, learner: Learner, images: int) -> tuple[Schedule, int]:
+        """A few seconds of training, and on how many images."""
+        enough = 800 if learner.pretrained else 2000
+        used = min(enough, images)
+        asked = Training(epochs=min(8, round(2 * enough / used)), batch_size=max(2, min(32, used // 4)))
+        return self.plain(asked, learner, used, seed=0), used
+
+    def finetune(self, teacher: Teacher, model: ModelFacts, images: int, layers: str) -> Schedule:
+        asked = self.spec.finetune or Training()
+        if layers == "last":
+            asked = asked.model_copy(
+                update={
+                    "epochs": asked.epochs or min(3, -(-10_000 // images)),
+                    "batch_size": asked.batch_size or max(2, min(64, images // 8)),
+                    "optimizer": asked.optimizer or "adamw",
+                }
+            )
+        schedule = self.plain(asked, Learner.of(model, True), images, teacher.seed, share=0.5)
+        # A large general model is easily spoilt; a small one has far to go.
+        lr = (0.01 if schedule.optimizer == "sgd" else 5e-4) * (0.2 if model.flops > LARGE_FLOPS else 4)
+        return replace(schedule, lr=asked.lr or lr)
+
+    def stage_one(self, asked: Training, learner: Learner, images: int) -> Schedule:
+        return self.plain(asked, learner, images, self.spec.seed, _INIT_SHARE)
+
+    def distill(self, learner: Learner, images: int, warm_start: bool = False, generation: int = 0) -> Schedule:
+        """With `warm_start`, the student has learnt the task already."""
+        asked = self.spec.distill
+        schedule = self.plain(asked, learner, images, self.spec.seed + (generation << 20))
+        if warm_start and not asked.lr:
+            # Trained kernels are large, and Muon's steps do not grow with them: at a low rate, new layers stay idle.
+            is_bold = self.spec.init and schedule.optimizer == "muon" and learner.convolutional
+            schedule = replace(schedule, lr=schedule.lr * (_GROWN_LR_SCALE if is_bold else _WARM_START_LR_SCALE))
+        return replace(schedule, average=asked.weight_average)
+
+    def baseline(self, learner: Learner, images: int, warm_start: bool) -> Schedule:
+        """The student's own, but for a rate that was chosen to fine-tune, which would hold a new network back."""
+        asked = self.spec.distill.model_copy(update={"lr": None}) if warm_start else self.spec.distill
+        return replace(self.plain(asked, learner, images, self.spec.seed), average=asked.weight_average or None)
+
+    def companion_lr_scale(self, student: Learner, companion: Learner, images: int) -> float:
+        schedule = self.distill(student, images)
+        asked = self.spec.distill.model_copy(update={"epochs": schedule.epochs})
+        return round(self.plain(asked, companion, images, 0).lr / schedule.lr, 3)
+
+    def data_free(self, teacher: ModelFacts, student: Learner, options: Json) -> Schedule:
+        asked, effort, size = self.spec.distill, EFFORTS[self.spec.effort], teacher.blueprint.size
+        batch_size = asked.batch_size or (64 if max(size) <= TINY_SIDE else 32)
+        flops = data_free_cost(teacher.flops, student.flops, options) / 3
+        flops += _GENERATOR_FLOPS * generator_scale(size, options)
+        work, images = _DATA_FREE_SHARE * effort.student_flops * speed(self.hardware), ROUNDS_AN_EPOCH * batch_size
+        epochs = asked.epochs or round(min(2 * effort.most_epochs, max(2, work / (flops * images))))
+        settled = asked.model_copy(update={"epochs": epochs, "batch_size": batch_size})
+        return replace(self.plain(settled, student, images, self.spec.seed), average=asked.weight_average)

@@ -1,0 +1,122 @@
+"""The stages that decode images."""
+
+import math
+from dataclasses import field, replace
+from importlib.util import find_spec
+
+from kdpipe.data import notes
+from kdpipe.errors import InputError, did_you_mean, some
+from kdpipe.facts.data import DataFacts, Source
+from kdpipe.pipeline.stage import AnyStage, Stage, StageKind, numbered
+from kdpipe.planning.context import Datasets, Objective, Planning, Remarks, Steps
+from kdpipe.planning.sources import Content, Listed, Sources
+from kdpipe.recipe.data import largest_size
+from kdpipe.record import UNHASHED, Built, Nothing, Record
+from kdpipe.specs.model import Spec
+
+
+class DataSettings(Content, kw_only=True):
+    largest: list[int]
+    fit: str
+    aspect: float | None
+    skip_unreadable: bool
+    reads_heic: bool
+    shares: dict[str, float]
+    """Of the splits to be cut, where the data lacks them."""
+    pixel_range: list[float] | None
+    shape: list[int] | None = None
+    test_only: bool = False
+
+
+class FramesSettings(Record):
+    shape: list[int]
+    fit: str
+    source: Source = field(metadata=UNHASHED)
+
+
+class OnData(Record):
+    data: Built[DataFacts]
+
+
+DATA = StageKind("data:main", ("data",), DataSettings, Nothing, DataFacts, revision=2, quick=True)
+EXTRA = StageKind("data:extra", ("unlabeled", "teacher_data"), DataSettings, OnData, DataFacts, revision=2, quick=True)
+FRAMES = StageKind("data:frames", ("frames",), FramesSettings, OnData, Nothing)
+
+
+def _settings(spec: Spec, listed: Listed, *splits: str) -> DataSettings:
+    data, (height, width) = spec.data, spec.data.image_size or (1, 1)
+    return DataSettings(
+        **vars(listed.content),
+        largest=largest_size(spec),
+        fit=data.fit,
+        aspect=height / width if data.fit == "crop" else None,
+        skip_unreadable=data.skip_unreadable,
+        reads_heic=data.skip_unreadable and bool(find_spec("pillow_heif")),
+        shares={split: data.val_fraction if split == "val" else data.test_fraction for split in splits},
+        pixel_range=data.pixel_range,
+    )
+
+
+def _plan_main(planning: Planning, listed: Listed, settings: DataSettings) -> Steps[Stage[DataFacts]]:
+    yield (data := planning.stage(DATA, settings, Nothing()))
+    unlabeled = [notes.unlabeled(names)] if (names := listed.unlabeled_names + data.facts.unlabeled) else []
+    yield Remarks(listed.notes + notes.problems(data.facts) + unlabeled, images=data.facts.images, listed=listed)
+    return data
+
+
+def plan(planning: Planning, objective: Objective) -> Steps[Datasets]:
+    spec, sources = planning.spec, Sources(planning.spec, planning.files)
+    listed = sources.main(spec.data.path or "")
+    data = yield from _plan_main(planning, listed, _settings(spec, listed, "val", "test"))
+    check_recall_gates(spec, dict(zip(data.facts.classes, data.facts.counts["test"], strict=True)))
+
+    def plan_extra(name: str, what: str, extra: Listed, settings: DataSettings) -> Steps[Stage[DataFacts]]:
+        yield (
+            stage := planning.stage(EXTRA, replace(settings, pixel_range=data.facts.pixel_range), OnData(data), name)
+        )
+        unused = extra.unlabeled_names + stage.facts.unlabeled
+        said = (
+            extra.notes
+            + notes.problems(stage.facts)
+            + [notes.left_out("images without a label", unused)] * bool(unused)
+        )
+        yield Remarks([f"{what}: {note}" for note in said])
+        return stage
+
+    unlabeled, of_teachers = None, [data] * len(objective.teachers)
+    if (objective.needs or spec.init) and (spec.data.unlabeled or listed.unlabeled or data.facts.unlabeled):
+        extra = sources.unlabeled(listed, in_packs=bool(data.facts.unlabeled))
+        settings = replace(_settings(spec, extra), shape=data.facts.shape)
+        unlabeled = yield from plan_extra("unlabeled", "Unlabelled images", extra, settings)
+        yield Remarks(images={"unlabeled": unlabeled.facts.images["train"]})
+    for position, teacher in enumerate(objective.teachers):
+        if teacher.data:
+            name, extra = numbered("teacher_data", position), sources.teacher_data(teacher.data)
+            of_teachers[position] = yield from plan_extra(name, "teacher.data", extra, _settings(spec, extra, "val"))
+    return Datasets(data, unlabeled, of_teachers)
+
+
+def plan_test_only(planning: Planning, path: str) -> Steps[Stage[DataFacts]]:
+    listed = Sources(planning.spec, planning.files).test_only(path)
+    return _plan_main(planning, listed, replace(_settings(planning.spec, listed), test_only=True))
+
+
+def check_recall_gates(spec: Spec, tested: dict[str, int]) -> None:
+    """`tested` counts each class's test images."""
+    classes, asked = list(tested), spec.gates.min_recall
+    names = list(asked) if isinstance(asked, dict) else [] if asked is None else classes
+    if unknown := [name for name in names if name not in tested]:
+        raise InputError(f'gates.min_recall: there is no class "{unknown[0]}".{did_you_mean(unknown[0], classes)}')
+    if missing := [name for name in names if not tested[name]]:
+        raise InputError(f"gates.min_recall cannot be checked: the test split has no images of {some(missing)}.")
+
+
+def plan_frames(planning: Planning, data: Stage[DataFacts], size: list[int], channels: int) -> Steps[AnyStage]:
+    """The stage that has the held-out images as the device will prepare them."""
+    if (shape := [*size, channels]) == data.facts.shape:
+        return data
+    assert isinstance(data.settings, DataSettings)
+    settings = FramesSettings(shape, planning.spec.data.fit, data.settings.source)
+    disk = (data.facts.images["val"] + data.facts.images["test"]) * math.prod(shape)
+    yield (frames := planning.stage(FRAMES, settings, OnData(data), disk=disk))
+    return frames

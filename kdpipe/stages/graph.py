@@ -1,0 +1,55 @@
+"""Turns a spec into stages."""
+
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from kdpipe import limits
+from kdpipe.errors import InputError
+from kdpipe.facts.delivery import Timings
+from kdpipe.pipeline.stage import AnyStage
+from kdpipe.planning.context import Planning, Remarks, Setup, Steps
+from kdpipe.planning.files import Files
+from kdpipe.recipe.data import augmentation, has_rare_detail
+from kdpipe.record import from_json
+from kdpipe.specs.load import parse, read_text
+from kdpipe.specs.model import Spec
+from kdpipe.stages import augment, data, data_free, delivery, objective, resolve, student, teacher
+
+
+def plan(spec: Spec, files: Files, devices: int) -> Steps[None]:
+    """Every stage, each after those it needs."""
+    planning = Planning(spec, files, devices, _device_timings(spec.export.device_timings))
+    steps = list[AnyStage | Remarks]()
+    for step in (_without_data if spec.is_data_free else _with_data)(planning):
+        steps.append(step)
+        yield step
+    yield delivery.plan_report(planning, steps)
+
+
+def _with_data(planning: Planning) -> Steps[None]:
+    goal = yield from objective.plan(planning)
+    images = yield from data.plan(planning, goal)
+    hardware = yield from resolve.plan_hardware(planning)
+    models = yield from resolve.plan(planning, hardware, goal, images)
+    evidence = yield from augment.plan(planning, hardware, images.main, models.student)
+    asked, facts = planning.spec.data.augment, images.main.facts
+    frames = yield from data.plan_frames(planning, images.main, models.student.facts.blueprint.size, facts.shape[2])
+    used, rare_detail = augmentation(asked, evidence), has_rare_detail(asked, facts, evidence)
+    yield augment.in_words(asked, used, evidence, rare_detail)
+    quick_accuracy = evidence.balanced_accuracy if evidence else 0
+    setup = Setup(planning, hardware, goal, images, models, frames, used, rare_detail, quick_accuracy)
+    teachers = yield from teacher.plan(setup)
+    yield from delivery.plan(planning, (yield from student.plan(setup, teachers)))
+
+
+def _without_data(planning: Planning) -> Steps[None]:
+    goal = yield from objective.plan(planning)
+    yield from delivery.plan(planning, (yield from data_free.plan(planning, goal)))
+
+
+def _device_timings(path: str | None) -> Timings | None:
+    try:
+        return from_json(Timings, parse(read_text(Path(path), limits.SPEC_BYTES), path)) if path else None
+    except ValidationError:
+        raise InputError(f"export.device_timings: {path} was not written by `predict.py --benchmark`.") from None

@@ -1,0 +1,169 @@
+"""The stages that settle what only torch can tell of the machine and of the networks."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from kdpipe.errors import InputError, some
+from kdpipe.facts.data import DataFacts
+from kdpipe.facts.delivery import Interface
+from kdpipe.facts.models import Hardware, Layer, ModelFacts, ModelRequest, Pairing
+from kdpipe.facts.training import MethodChoice
+from kdpipe.pipeline.stage import StageKind, numbered
+from kdpipe.planning.context import Datasets, Model, Models, Objective, Planning, Remarks, Steps
+from kdpipe.recipe import models as recipe
+from kdpipe.recipe.budget import candidates
+from kdpipe.record import Nothing
+from kdpipe.specs.catalog import architecture, is_published, model_kind
+from kdpipe.specs.methods import MethodEntry
+from kdpipe.specs.model import Paired, Teacher
+from kdpipe.specs.user_code import digests
+from kdpipe.stages import budget
+from kdpipe.stages.trials import TrialFacts, TrialSettings, plan_trial, stage_names
+
+
+class ResolveSettings(TrialSettings):
+    teachers: list[ModelRequest]
+    students: list[ModelRequest]
+    """The student, and then its companions."""
+    pairings: list[Pairing]
+    user_methods: list[MethodChoice]
+    cuts_student: bool
+    interface: Interface
+    """For a trial export. Without channels, it takes the teacher's."""
+
+
+class ResolveFacts(TrialFacts):
+    teachers: list[ModelFacts]
+    students: list[ModelFacts]
+    pairs: dict[str, list[list[Layer]]]
+
+
+HARDWARE = StageKind("resolve:machine", ("hardware",), Nothing, Nothing, Hardware, quick=True)
+RESOLVE = StageKind("resolve:models", ("resolve",), ResolveSettings, Nothing, ResolveFacts, revision=3, quick=True)
+
+
+def plan_hardware(planning: Planning) -> Steps[Hardware]:
+    yield (stage := planning.stage(HARDWARE, Nothing(), Nothing()))
+    return stage.facts
+
+
+def plan(planning: Planning, hardware: Hardware, objective: Objective, datasets: Datasets) -> Steps[Models]:
+    spec, data, entry = planning.spec, datasets.main.facts, planning.spec.entry
+    teachers = [
+        _teacher(planning, asked, recipe.teacher_size(spec, hardware, asked, source.facts), source.facts)
+        for asked, source in zip(objective.teachers, datasets.of_teachers, strict=True)
+    ]
+    name, interface = recipe.student_model(spec), planning.interface(data.shape[2], data)
+    if name == "auto":
+        tried = [_request(planning, model, size, data) for model, size in candidates(spec, data)]
+        chosen = yield from budget.plan(planning, tried, interface)
+        name, size = chosen.model, chosen.size
+    else:
+        size = recipe.student_size(spec, hardware, name, data)
+    student = _student(planning, name, size, data)
+    names = [name, *entry.companions(objective.methods[0].options, name, spec.student.model)]
+    if name != spec.student.model in names:
+        yield Remarks([f"{spec.method} delivers a {name}, so student.model serves as its trainer."])
+    students = [replace(student, like_teacher=True, size=None) if spec.init and spec.init.grows else student] + [
+        _student(planning, each, recipe.student_size(spec, hardware, each, data) if entry.sizes_apart else size, data)
+        for each in names[1:]
+    ]
+    pairings = (
+        [_pairing("init", spec.init, spec.init.method, spec.init.entry)] if spec.init and not spec.init.grows else []
+    )
+    if "maps" in objective.needs:
+        pairings.append(_pairing("distill", spec.distill, spec.method.rpartition(":")[2], entry))
+    return (yield from _resolve(planning, objective, teachers, students, names, pairings, interface))
+
+
+def plan_without_data(planning: Planning, objective: Objective) -> Steps[Models]:
+    spec, asked, name = planning.spec, planning.spec.teachers[0], recipe.student_model(planning.spec)
+    if model_kind(model := recipe.teacher_model(spec, asked)).is_code and not asked.image_size:
+        raise InputError("teacher: without images, nothing shows its input size. Give teacher.image_size.")
+    teacher = _teacher(planning, asked, recipe.teacher_size_without_data(model), None)
+    student = replace(_student(planning, name, spec.data.image_size, None), like_teacher=True, classes=None)
+    return _resolve(planning, objective, [teacher], [student], [name], [], planning.interface(0, None))
+
+
+def _resolve(
+    planning: Planning,
+    objective: Objective,
+    teachers: list[ModelRequest],
+    students: list[ModelRequest],
+    student_names: list[str],
+    pairings: list[Pairing],
+    interface: Interface,
+) -> Steps[Models]:
+    spec, user_methods = planning.spec, [method for method in objective.methods if method.imports]
+    settings = ResolveSettings(teachers, students, pairings, user_methods, spec.entry.cuts_student, interface)
+    facts = yield from plan_trial(planning, RESOLVE, settings, stage_names("resolve"))
+    names = [*(recipe.teacher_model(spec, asked) for asked in objective.teachers), *student_names]
+    models = [
+        Model(Path(name).name if model_kind(name).is_file else name, found, request.pretrained)
+        for name, found, request in zip(names, facts.teachers + facts.students, teachers + students, strict=True)
+    ]
+    student, *companions = models[len(teachers) :]
+    origins: dict[str, str] = {numbered("teacher", n): asked.origin for n, asked in enumerate(objective.teachers)}
+    for number, model in enumerate([student, *companions]):
+        origins[f"companion_{number}" if number else "student"] = "pretrained" if model.pretrained else "from scratch"
+    for (role, origin), model in zip(origins.items(), models, strict=True):
+        (height, width), millions = model.facts.blueprint.size, model.facts.parameters / 1e6
+        yield Remarks(
+            model.facts.notes, {role: f"{model.name}, {origin}, {height} x {width} px, {millions:.2f}M parameters"}
+        )
+    if spec.data.image_size and (size := student.facts.blueprint.size) != spec.data.image_size:
+        raise InputError(f"A grown student keeps its teacher's input size, {size}. Remove data.image_size.")
+    for model in (student, *(companions if spec.entry.companions_compete else ())):
+        _check_device_timings(planning, model)
+    reads = dict(facts.reads)
+    methods = [replace(each, reads=digests(reads[each.method])) if each.imports else each for each in objective.methods]
+    return Models(models[: len(teachers)], student, companions, facts.pairs, methods)
+
+
+def _pairing(block: str, asked: Paired, method: str, entry: MethodEntry) -> Pairing:
+    layers = asked.teacher_layers, asked.student_layers
+    return Pairing(block, method, *layers, entry.pairs_middle, entry.least_pairs, spatial=block == "distill")
+
+
+def _request(planning: Planning, model: str, size: list[int] | None, data: DataFacts | None) -> ModelRequest:
+    keyed, imports = planning.files.model(model)
+    request = ModelRequest(model=keyed, imports=imports, classes=2, channels=1, usual_size=size, size=size)
+    if data and not is_published(model):
+        request = replace(request, usual_mean=data.mean, usual_std=data.std)
+    return (
+        replace(request, classes=len(data.classes), channels=data.shape[2], label_kind=data.label_kind)
+        if data
+        else request
+    )
+
+
+def _student(planning: Planning, model: str, size: list[int] | None, data: DataFacts | None) -> ModelRequest:
+    pretrained = is_published(model) and planning.spec.student.pretrained is not False
+    return replace(_request(planning, model, size, data), pretrained=pretrained)
+
+
+def _teacher(planning: Planning, asked: Teacher, usual_size: list[int], data: DataFacts | None) -> ModelRequest:
+    request = _request(planning, recipe.teacher_model(planning.spec, asked), usual_size, data)
+    return replace(
+        request,
+        classes=len(asked.classes) if asked.classes else request.classes,
+        has_named_classes=bool(asked.classes),
+        size=asked.image_size,
+        mean=asked.mean,
+        std=asked.std,
+        bgr=asked.channel_order and asked.channel_order == "bgr",
+        pretrained=asked.origin == "pretrained",
+        weights=asked.weights and planning.files.digest(asked.weights),
+        weights_key=asked.weights_key,
+        output=asked.output,
+    )
+
+
+def _check_device_timings(planning: Planning, model: Model) -> None:
+    export, device, blueprint = planning.spec.export, planning.device_timings, model.facts.blueprint
+    precision = "fp16" if export.fp16 else "int8" if export.int8 is True else "float"
+    if device and (needed := architecture(blueprint.model, blueprint.size, precision)) not in device.latency_ms:
+        raise InputError(
+            f'export.device_timings has no figure for "{needed}", only for {some(device.latency_ms, 3)}. '
+            "Run without the setting first, and benchmark that bundle on the device."
+        )

@@ -1,0 +1,232 @@
+"""The init, distill and baseline stages."""
+
+from dataclasses import field, replace
+
+from kdpipe.errors import InputError
+from kdpipe.facts.data import DataFacts
+from kdpipe.facts.models import Blueprint, Layer
+from kdpipe.facts.training import Fallback, LoopSettings, MethodChoice, NetworkFacts, Schedule, TargetsFacts
+from kdpipe.pipeline.stage import Stage, StageKind
+from kdpipe.planning.context import Remarks, Setup, Steps
+from kdpipe.planning.training import plan_training
+from kdpipe.recipe.teaching import may_fall_back
+from kdpipe.record import Built, Record
+from kdpipe.specs.methods import METHODS, ON_LABELS, SETTINGS, Need
+from kdpipe.specs.model import Init
+from kdpipe.stages.delivery import Trained
+from kdpipe.stages.teacher import OnTeacher, ScoreFacts, ScoreSettings, Tutor, plan_targets, plan_test
+
+
+class Start(Record, kw_only=True):
+    blueprint: Blueprint
+    pretrained: bool
+
+
+class Companion(Start, kw_only=True):
+    lr_scale: float
+
+
+class StudentSettings(Start, LoopSettings, kw_only=True):
+    methods: list[MethodChoice]
+    companions: list[Companion] = field(default_factory=list)
+
+
+class TaughtSettings(StudentSettings, kw_only=True):
+    needs: list[Need]
+    pairs: list[list[Layer]]
+
+
+class DistillSettings(TaughtSettings, kw_only=True):
+    views: int
+    """0 for a live teacher."""
+    view_average: float
+    fallback: Fallback | None
+
+
+class StudentInputs(Record):
+    data: Built[DataFacts]
+    frames: Built[Record] | None = None
+    init: Built[NetworkFacts] | None = None
+    unlabeled: Built[DataFacts] | None = None
+    teacher: list[Built[NetworkFacts]] = field(default_factory=list)
+    targets: list[Built[TargetsFacts]] = field(default_factory=list)
+
+
+class GrowSettings(Start, kw_only=True):
+    method: str
+    columns: list[int]
+    seed: int
+
+
+INIT = StageKind("student:initialise", ("init",), TaughtSettings, StudentInputs, NetworkFacts, parallel=True)
+GROW = StageKind("student:grow", ("init",), GrowSettings, OnTeacher, NetworkFacts)
+TRAIN = StageKind(
+    "student:train", ("distill", "baseline", "teacher"), StudentSettings, StudentInputs, NetworkFacts, parallel=True
+)
+
+
+def plan(setup: Setup, teachers: list[tuple[Tutor, Stage[ScoreFacts]]]) -> Steps[Trained]:
+    spec, data, options = setup.spec, setup.data.main, setup.objective.methods[0].options
+    tutors, tests = [tutor for tutor, _ in teachers], [test for _, test in teachers]
+    init = baseline = None
+    if spec.entry.starts_from_baseline(options):
+        if spec.init:
+            raise InputError(
+                f"With these settings, {spec.method} starts from the baseline, so it cannot also use init."
+            )
+        init = baseline = yield from _plan_baseline(setup, warm_start=True)
+    elif spec.init:
+        init = yield from _plan_init(setup, spec.init, tutors[0])
+    timed, earlier = [tutor.network for tutor in tutors], []
+    if spec.entry.generations:
+        *earlier, student = yield from _plan_generations(setup, init, tutors, tests, spec.entry.generations(options))
+    else:
+        student = yield from _plan_distill(setup, "distill", init, tutors)
+    if spec.baseline and not baseline:
+        baseline = yield from _plan_baseline(setup, warm_start=bool(spec.init and spec.init.grows))
+    return Trained(
+        models=setup.models,
+        student=student,
+        data=data,
+        frames=setup.frames,
+        held_out=data.facts.images["val"] + data.facts.images["test"],
+        interface=setup.planning.interface(data.facts.shape[2], data.facts),
+        teachers=timed,
+        teacher_tests=tests,
+        baseline=baseline,
+        generations=earlier,
+        unlabeled=setup.data.unlabeled,
+        augmentation=setup.augmentation,
+    )
+
+
+def _settings(setup: Setup, methods: list[MethodChoice], schedule: Schedule, tutors: list[Tutor]) -> StudentSettings:
+    student = setup.models.student
+    return StudentSettings(
+        blueprint=student.facts.blueprint,
+        pretrained=student.pretrained,
+        methods=methods,
+        schedule=schedule,
+        augmentation=setup.augmentation,
+        backdrops=setup.rare_detail,
+        workload=setup.models.workload(student.facts, [tutor.model for tutor in tutors]),
+    )
+
+
+def _on_labels(smoothing: float = SETTINGS["smoothing"].default) -> list[MethodChoice]:
+    return [MethodChoice(ON_LABELS, {"smoothing": smoothing})]
+
+
+def _in_words(pairs: list[list[Layer]]) -> str:
+    return "; " + ", ".join(f"{teacher.name} to {student.name}" for teacher, student in pairs) if pairs else ""
+
+
+def _plan_init(setup: Setup, asked: Init, tutor: Tutor) -> Steps[Stage[NetworkFacts]]:
+    data, student = setup.data, setup.models.student
+    if asked.grows:
+        start = Start(blueprint=student.facts.blueprint, pretrained=student.pretrained)
+        growth = GrowSettings(**vars(start), method=asked.method, columns=tutor.columns, seed=setup.spec.seed)
+        yield (stage := setup.planning.stage(GROW, growth, OnTeacher(data.main, tutor.network), seconds=1))
+        yield Remarks(recipe={"init": f"{asked.method}, from the teacher"})
+        return stage
+    schedule, pairs = setup.schedules.stage_one(asked, student.learner, data.teachable), setup.models.pairs["init"]
+    plain = _settings(setup, [MethodChoice(asked.method, {})], schedule, [tutor])
+    settings = TaughtSettings(**vars(plain), needs=["maps"], pairs=pairs)
+    inputs, words = (
+        StudentInputs(data.main, unlabeled=data.unlabeled, teacher=[tutor.network]),
+        f"{asked.method}, {{}}{_in_words(pairs)}",
+    )
+    return (
+        yield from plan_training(
+            setup.planning, INIT, "init", settings, inputs, images=data.teachable, words=words, live=True
+        )
+    )
+
+
+def _plan_distill(
+    setup: Setup, name: str, init: Stage[NetworkFacts] | None, tutors: list[Tutor], generation: int = 0
+) -> Steps[Stage[NetworkFacts]]:
+    spec, data, needs, learner = setup.spec, setup.data, setup.objective.needs, setup.models.student.learner
+    images = data.teachable if needs else data.labelled  # only a teacher can teach on unlabelled images
+    warm_start = bool(init and init.kind is not INIT)
+    schedule = setup.schedules.distill(learner, images, warm_start, generation)
+    companions = [
+        Companion(
+            blueprint=each.facts.blueprint,
+            pretrained=each.pretrained,
+            lr_scale=setup.schedules.companion_lr_scale(learner, each.learner, images),
+        )
+        for each in setup.models.companions
+    ]
+    settings = replace(
+        _settings(setup, list(map(_for_training, setup.models.methods)), schedule, tutors), companions=companions
+    )
+    inputs, pairs = StudentInputs(data.main, setup.frames, init), setup.models.pairs.get("distill", [])
+    if needs:
+        views, fallback = tutors[0].views, None
+        if may_fall_back(spec):
+            alone = setup.schedules.distill(learner, data.labelled, warm_start) if data.unlabeled else None
+            fallback = Fallback(_on_labels(), setup.quick_accuracy, setup.rare_detail, alone)
+        average = spec.distill.view_average if views else 0
+        settings = DistillSettings(
+            **vars(settings), needs=sorted(needs), pairs=pairs, views=views, view_average=average, fallback=fallback
+        )
+        inputs = replace(
+            inputs,
+            unlabeled=data.unlabeled,
+            targets=[tutor.targets for tutor in tutors],
+            teacher=[tutor.network for tutor in tutors if not views or "network" in needs],
+        )
+    words, networks = f"{setup.objective.words}, {{}}{_in_words(pairs)}", 1 + len(companions)
+    return plan_training(
+        setup.planning,
+        TRAIN,
+        name,
+        settings,
+        inputs,
+        images=images,
+        words=words,
+        networks=networks,
+        live=bool(inputs.teacher),
+    )
+
+
+def _for_training(method: MethodChoice) -> MethodChoice:
+    """Without the settings that shape the graph, so that one more generation trains only itself."""
+    settings = METHODS[method.method].settings if method.method in METHODS else {}
+    shaping = {key for key, setting in settings.items() if setting.shapes_graph}
+    return replace(method, options={key: value for key, value in method.options.items() if key not in shaping})
+
+
+def _plan_generations(
+    setup: Setup, init: Stage[NetworkFacts] | None, tutors: list[Tutor], tests: list[Stage[ScoreFacts]], count: int
+) -> Steps[list[Stage[NetworkFacts]]]:
+    """Generation 0 is the teacher. If the spec names none, a student is trained as one, and scored in `tests`."""
+    student, data, generations = setup.models.student, setup.data, []
+    if not tutors:
+        schedule = setup.schedules.plain(setup.spec.distill, student.learner, data.teachable, setup.spec.seed)
+        first = yield from _plan_alone(setup, "teacher", _on_labels(0.0), schedule)
+        tutors = [(yield from plan_targets(setup, "targets", first, student.facts))]
+        settings = ScoreSettings(tutors[0].columns, student.facts)
+        tests.append(
+            plan_test(setup.planning, 0, settings, OnTeacher(data.main, first), data.main.facts.images["test"])
+        )
+        yield tests[0]
+    for number in range(1, count + 1):
+        name = "distill" if number == count else f"distill_{number}"
+        generations.append((yield from _plan_distill(setup, name, init if number == 1 else None, tutors, number)))
+        if number < count:
+            tutors = [(yield from plan_targets(setup, f"targets_{number}", generations[-1], student.facts))]
+    return generations
+
+
+def _plan_alone(setup: Setup, name: str, methods: list[MethodChoice], schedule: Schedule) -> Steps[Stage[NetworkFacts]]:
+    settings, inputs = _settings(setup, methods, schedule, []), StudentInputs(setup.data.main, setup.frames)
+    return plan_training(setup.planning, TRAIN, name, settings, inputs, images=setup.data.labelled)
+
+
+def _plan_baseline(setup: Setup, warm_start: bool) -> Steps[Stage[NetworkFacts]]:
+    """The student's own training, without a teacher."""
+    methods = setup.objective.methods[:1] if setup.spec.entry.is_plain else _on_labels()
+    schedule = setup.schedules.baseline(setup.models.student.learner, setup.data.labelled, warm_start)
+    return _plan_alone(setup, "baseline", methods, schedule)

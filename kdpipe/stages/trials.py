@@ -1,0 +1,55 @@
+"""Quick stages that find out, by running a model or method, which files it reads."""
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import field, replace
+from pathlib import Path
+from typing import TypeVar
+
+from kdpipe.errors import KdpipeError
+from kdpipe.pipeline.stage import StageKind
+from kdpipe.planning.context import Planning, Steps
+from kdpipe.record import Nothing, Record
+from kdpipe.specs.user_code import UNREADABLE, Read, file_token
+
+
+class TrialSettings(Record, kw_only=True):
+    reads: dict[str, str] = field(default_factory=dict)
+    """The digests of those files, once any has changed."""
+
+
+class TrialFacts(Record, kw_only=True):
+    reads: list[tuple[str, list[Read]]]
+    """For each of the user's models and methods."""
+    published: dict[str, str] = field(default_factory=dict)
+    """The digests of downloaded files, by path. A cache may be cleared, so a missing one has not changed."""
+
+
+Settings = TypeVar("Settings", bound=TrialSettings)
+Facts = TypeVar("Facts", bound=TrialFacts)
+
+
+def stage_names(name: str) -> Iterator[str]:
+    return itertools.chain([name], (f"{name}_{number}" for number in itertools.count(2)))
+
+
+def plan_trial(
+    planning: Planning, kind: StageKind[Settings, Nothing, Facts], settings: Settings, names: Iterator[str]
+) -> Steps[Facts]:
+    """While the files have changed since the stage was built, it is planned again with their digests in its key."""
+    files = planning.files
+    while True:
+        yield (stage := planning.stage(kind, settings, Nothing(), next(names)))
+        now, changed = dict(settings.reads), []
+        for owner, read in ((owner, read) for owner, reads in stage.facts.reads for read in reads):
+            path = str(read.path(Path(files.paths[file_token(owner)])))
+            digest = now[f"{file_token(owner)}/{read.name}"] = files.digest(path, required=False)
+            changed += [path] * (digest != read.digest)
+        for path, before in stage.facts.published.items():
+            if (digest := files.store.digests.of(path)) not in (before, UNREADABLE):
+                now[before], changed = digest, [*changed, path]
+        if not changed:
+            return stage.facts
+        if now == settings.reads:
+            raise KdpipeError(f"{changed[0]} changed during the run. Run again with --force {kind.names[0]}.")
+        settings = replace(settings, reads=now)
