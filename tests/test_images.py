@@ -11,6 +11,7 @@ import pytest
 from helpers import built, picture, write_spec
 from PIL import Image
 
+from kdpipe.data import depth
 from kdpipe.data.images import Images
 from kdpipe.data.listing import SUFFIXES
 from kdpipe.device import predict
@@ -151,3 +152,10 @@ def test_camera_frames(finished):
     assert model.classify(np.dstack([frame, np.zeros_like(frame[..., 0])])) == model.classify(frame)
     with pytest.raises(ValueError, match="the camera or the file gave no picture"):
         model.classify(None)
+
+
+@pytest.mark.parametrize(("filler", "kind"), [(0, "u2"), (65535, "u2"), (-9999, "f4"), (-3.4e38, "f4")])
+def test_a_filled_border_does_not_squeeze_the_scale(filler, kind):
+    values = np.linspace(7000, 7300, 1600).reshape(40, 40).astype(kind)
+    values[:, :5] = filler
+    assert depth.pixel_range([values]) == [6992, 7312]

@@ -72,6 +72,26 @@ LISTS = {
     "number and name": {"labels.csv": table("{i},{n}.jpg,{dog},{l}\n", ",image,label,class_name\n")},
     "label first": {"labels.txt": table("{l} {n}.jpg\n")},
     "lined up": {"labels.txt": table("{n}.jpg   {l}    lab{odd}\n", "image    label  site\n")},
+    "json by class": {
+        "sorted.json": json.dumps({kind: [f for f in FLAT if f[0] == kind[0]] for kind in ("cat", "dog")})
+    },
+    "json by name": {"info.json": json.dumps({f"{name}.jpg": {"species": label} for name, label in PETS.items()})},
+    "json lines called json": {"all.json": table('{{"image": "{n}.jpg", "label": "{l}"}}\n')},
+    "label studio": {
+        "project.json": json.dumps(
+            [
+                {"annotations": [{"result": [{"value": {"choices": [label]}}]}], "data": {"image": path}}
+                for name, label in PETS.items()
+                for path in [f"/data/upload/1/0a1b2c3d-{name}.jpg"]
+            ]
+        )
+    },
+    "one list a class": {"cat.txt": "\n".join(FLAT[:6]), "dog.txt": "\n".join(FLAT[6:])},
+    "addresses": {"labels.csv": table("https://example.org/pets/{n}.jpg,{l}\n")},
+    "an old extension": {"labels.csv": PLAIN.replace(".jpg", ".png")},
+    "beside a list of other facts": {"a.csv": table("{n}.jpg,{odd},7\n", "image,sex,age\n"), "b.csv": PLAIN},
+    "a label called lesion": {"labels.csv": PLAIN.replace("label", "lesion")},
+    "named like a licence": {"license_plates.csv": PLAIN},
     "a total below": {"labels.csv": PLAIN + "Total,12\n"},
 }
 
@@ -94,7 +114,8 @@ def test_lined_up_columns_without_names_must_be_chosen(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "form", ["train/{l}.{i}.jpg", "images/{l}_1{i}.jpg", "{l} ({i}).jpg", "day{odd}/00{i}_{l}.jpg"]
+    "form",
+    ["train/{l}.{i}.jpg", "images/{l}_1{i}.jpg", "{l} ({i}).jpg", "day{odd}/00{i}_{l}.jpg", "10{odd}APPLE/{l}{i}.jpg"],
 )
 def test_labels_in_file_names(tmp_path, form):
     names = table(form + "\n").splitlines()
@@ -112,6 +133,8 @@ def test_a_cameras_names_are_no_labels(session, tmp_path):
     [
         {"labels.xlsx": b"PK damaged"},
         {"labels.mat": b"MATLAB"},
+        {"all.csv": PLAIN.encode("utf-16-le")},
+        {"all.csv": PLAIN.replace(".jpg", "-old.jpg")},
         {"coco.json": json.dumps({"images": [{"file_name": name} for name in BATCHES], "categories": ["cat"]})},
         {name.replace(".jpg", ".txt"): "cat" for name in BATCHES},
     ],
@@ -136,6 +159,8 @@ def test_a_list_that_corrects_a_class_folder_is_ambiguous(tmp_path):
         PLAIN.replace("c0.jpg,cat", "c0.jpg,cat|bird"),
         PLAIN.replace("c0.jpg,cat", "c0.jpg,cat dog"),
         PLAIN.replace("c0.jpg,cat", "c0.jpg,cat,dog"),
+        PLAIN.replace("cat", '"cat,pet"').replace("dog", '"dog,wild"'),
+        PLAIN.replace("label", "label,label2").replace("c0.jpg,cat", "c0.jpg,cat,dog"),
         PLAIN + "c0.jpg,dog\nc1.jpg,dog\n",
         table("{n}.jpg,{cat},{odd}\n", "image,cat,dog\n"),
     ],
@@ -164,6 +189,8 @@ def test_an_alphabet_keeps_its_capitals():
     ("cell", "others", "missing"),
     [
         ("#N/A", "ab", True),
+        ("#WERT!", "ab", True),
+        ("#1", "ab", False),
         ("NA", ["cat"], True),
         ("NA", ["EU", "AS"], False),
         ("none", ["dent"], False),
@@ -204,10 +231,95 @@ def test_class_folders_with_a_list_for_validation(tmp_path):
     assert read(tmp_path) == PETS | {"v": "dog", "w": "cat"}
 
 
-@pytest.mark.parametrize("place", ["test", "test1", "test/unknown", "test/test", "Unlabelled", "train/unlabeled"])
+@pytest.mark.parametrize(
+    "place", ["test", "test1", "test_stg1", "test/unknown", "test/batch1", "test/test", "Unlabelled", "train/unlabeled"]
+)
 def test_unlabelled_folders(tmp_path, place):
     lay(tmp_path, [f"train/{name}" for name in SORTED] + [f"{place}/x.jpg"])
     assert read(tmp_path) == PETS | {"x": ""}
+
+
+@pytest.mark.parametrize(("image", "label"), [("test/x.jpg", ""), ("test/cat/x.jpg", "cat")])
+def test_a_test_folder_beside_the_classes(tmp_path, image, label):
+    assert read(lay(tmp_path, [*SORTED, image])) == PETS | {"x": label}
+    assert read(tmp_path, "split")["x"] == "test"
+
+
+def test_a_class_may_have_a_splits_name(tmp_path):
+    lay(tmp_path, [*SORTED, "unsorted/x.jpg"])
+    assert read(tmp_path, splits={"unsorted": "train"}) == PETS | {"x": "unsorted"}
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"train_config.json": "{ // no JSON"},
+        {"meta/files.csv": PLAIN + "gone.jpg,cat\n"},
+        {"val_errors.txt": "cat/c0.jpg\n"},
+        {"attributes.txt": table("{l}/{n}.jpg {l} spotted{odd}\n")},
+    ],
+)
+def test_other_files_leave_class_folders_as_they_are(tmp_path, files):
+    assert read(lay(tmp_path, SORTED, files)) == PETS
+    assert set(read(tmp_path, "split").values()) == {""}
+
+
+@pytest.mark.parametrize(
+    ("name", "split"), [("blood_test.csv", ""), ("train_test.csv", ""), ("train_val.csv", "train")]
+)
+def test_a_word_in_a_lists_name_does_not_hold_every_image_out(tmp_path, name, split):
+    lay(tmp_path, [*FLAT, "x.jpg"], {name: PLAIN} | ({"test.csv": "image,label\nx.jpg,cat"} if split else {}))
+    assert read(tmp_path, "split")["c0"] == split
+
+
+def test_a_training_list_is_not_filled_up_from_the_folders(tmp_path):
+    lay(tmp_path, SORTED, {"train.txt": "\n".join(SORTED[2:]), "test.txt": SORTED[1]})
+    assert listed(tmp_path).left_out == {"images that the lists put in no split": [str(tmp_path / SORTED[0])]}
+
+
+def test_a_lone_folder_is_no_class(tmp_path):
+    lay(tmp_path, [f"Fotos/{name}" for name in FLAT], {"liste.csv": PLAIN.replace("image,label", "Bild,Befund")})
+    assert read(tmp_path) == PETS
+
+
+def test_names_that_training_and_test_folders_share(tmp_path):
+    lay(tmp_path, [f"{folder}/{name}" for folder in ("train", "test") for name in FLAT], {"labels.csv": PLAIN})
+    assert {(e.split, e.label) for e in listed(tmp_path).entries} == {("train", "cat"), ("train", "dog"), ("test", "")}
+
+
+@pytest.mark.parametrize("separator", ", ")
+def test_most_rows_may_be_bare_names(tmp_path, separator):
+    bare = [f"{number}.jpg" for number in range(60)]
+    lay(
+        tmp_path,
+        FLAT,
+        dict.fromkeys(bare, "") | {"l.txt": table(f"{{n}}.jpg{separator}{{l}}\n", "\n".join(bare) + "\n")},
+    )
+    assert read(tmp_path) == PETS | dict.fromkeys(map(str, range(60)), "")
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (table("{n}.jpg,{cat},0\n", "image,crack,dent\n"), "6 rows are marked in none of crack, dent"),
+        (table("{n}.jpg,{l},1\n", "image,label,valid\n"), r"valid marks most.*columns\.split"),
+        (table("{n}.jpg,{{box: {odd}}}\n", "image,objects\n"), "nested records"),
+    ],
+)
+def test_columns_that_may_mean_something_else_are_refused(tmp_path, content, message):
+    with pytest.raises(InputError, match=message):
+        listed(lay(tmp_path, FLAT, {"labels.csv": content}))
+
+
+def test_labels_of_several_words_in_file_names(tmp_path):
+    names = {f"{label}_{number}f3a": label for label in ("red_fox", "red_deer", "wolf") for number in range(3)}
+    assert read(lay(tmp_path, [f"{name}.jpg" for name in names])) == names
+
+
+def test_class_numbers_do_not_replace_the_names_of_files(tmp_path):
+    names = table("{l}_{i}.jpg\n").splitlines()
+    lay(tmp_path, names, {"list.csv": table("{l}_{i},{dog}\n", "image,class_id\n")})
+    assert set(read(tmp_path).values()) == {"cat", "dog"}
 
 
 def test_a_test_list_without_labels_lends_no_other_column(tmp_path):
@@ -216,7 +328,9 @@ def test_a_test_list_without_labels_lends_no_other_column(tmp_path):
     assert read(tmp_path) == PETS | {"x": "", "y": ""}
 
 
-@pytest.mark.parametrize("form", ["{l}/Imgs/{n}.png", "{l}/Imgs/{n}_mask.png", "{l}/masks/{n}.png"])
+@pytest.mark.parametrize(
+    "form", ["{l}/Imgs/{n}.png", "{l}/Imgs/{n}_mask.png", "{l}/Imgs/{n}_lesion.png", "{l}/masks/{n}.png"]
+)
 def test_masks_and_wrappers_are_neither_samples_nor_classes(tmp_path, form):
     lay(tmp_path, [f"{label}/Imgs/{name}.jpg" for name, label in PETS.items()])
     for name, label in PETS.items():
@@ -278,6 +392,18 @@ def test_parquet_rows_without_labels(session, tmp_path, hidden):
     shard(tmp_path / "test.parquet", [hidden] * 2, start=50, source=["a", "a"])
     found = session.inspect(tmp_path)
     assert (found["classes"], len(found["unlabeled"]), found["cut"]) == (["0", "1"], 3, ["val", "test"])
+
+
+def test_parquet_classes_may_be_minus_one_and_one(session, tmp_path):
+    assert session.inspect(shard(tmp_path / "all.parquet", [-1, 1] * 6))["classes"] == ["-1", "1"]
+
+
+def test_two_sets_of_shards_are_not_pooled(tmp_path):
+    for name in ("train", "test", "test_hard"):
+        (tmp_path / f"{name}-00000-of-00001.parquet").touch()
+    with pytest.raises(InputError, match=r'"test_hard".*data\.splits'):
+        listed(tmp_path)
+    assert len(listed(tmp_path, splits={"test_hard": "ignore"}).entries) == 2
 
 
 def test_parquet_splits_and_shards_must_be_known(session, tmp_path):

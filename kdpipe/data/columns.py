@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
+from itertools import pairwise
 
 from kdpipe.data.labels import SEVERAL_LABELS, cell_label, is_missing, non_labels, refuse_several, spelling_key
 from kdpipe.data.listing import split_named, unknown_split
@@ -15,15 +16,19 @@ _GROUPS_WITH_ID = "subject|case|person|session|scene|track|series|seq|exam|visit
 _LABELS = "labels?|class|classes|category|target|tags?"
 # By role, from the surest names to the least sure. Names are compared in lower case, letters only.
 _USUAL_NAMES = {
-    "path": (r"(image|img|file|photo|picture)?(s|name|path|file|filename|id)?",),
-    "label": (rf"({_LABELS})(name|text|str)?", rf"({_LABELS})(id|idx|index)", r"y|dx|diagnosis|species|breed"),
+    "path": (r"(image|img|file|photo|picture)?(s|name|path|file|filename|id|upload)?",),
+    "label": (
+        rf"({_LABELS})(name|text|str)?",
+        rf"({_LABELS})(id|idx|index)",
+        r"y|dx|diagnosis|species|breed|choice|annotations",
+    ),
     "split": (r"(data)?(split|set)(name)?(?<!dataset)|subset|partition|usage",),
     "group": (rf"({_GROUPS})(id|uid|no|nr|number|name)?|({_GROUPS_WITH_ID})(id|uid|no|nr|number)",),
 }
 _NEVER_LABELS = re.compile(
     r"|unnamed|id|index|(image)?(width|height|size)|channels|bytes|format|[xy](min|max)|bbox|url|licen[cs]e|author"
     r"|photographer|annotator|source|camera|date|time|timestamp|md|sha|hash|k?fold|text|caption|description|notes?"
-    r"|comments?|mask(path)?"
+    r"|comments?|mask(path)?|(cre|upd)atedat|leadtime"
 )
 _FLAGS = {"1": True, "true": True, "yes": True, "y": True, "x": True, "wahr": True, "vrai": True, "verdadero": True}
 _FLAGS |= {
@@ -148,6 +153,9 @@ class Roles:
         flags = [column for column in free if _flagged_split(column) and column.is_flag]
         # Among one-hot columns, "train" is a vehicle.
         if flags and (flags[1:] or flags[0].plain_name.startswith("is") or sum(c.is_flag for c in free) == 1):
+            for flag in flags:  # "valid" may as well mean "usable"
+                if _flagged_split(flag) == "val" and 2 * sum(bool(_flag(c)) for c in flag.cells) > len(flag.cells):
+                    raise self.ambiguous("split", f"{flag} marks most images", " If it is no split, give false.")
             return flags
         by_value = [c for c in free if all(split_named(v, self.data.splits) or is_missing(v) for v in c.values)]
         by_value = [c for c in by_value if c not in self._named("label") and any(map(split_named, c.values))]
@@ -187,11 +195,13 @@ class Roles:
     def stated_labels(self) -> list[str] | None:
         """For each row, if the spec or the header says where the labels are."""
         named = [self.asked_label] if self.asked_label else self._named("label")
-        # A class's number and its name say the same, and the name says it better.
-        if len(named) > 1 and not all(same_partition(named[0].labels, column.labels) for column in named):
-            if len({column.plain_name for column in named}) == 1:
+        for one, other in pairwise(named):
+            pairs = set(zip(one.labels, other.labels, strict=True))
+            if one.plain_name == other.plain_name and any(a and b and a != b for a, b in pairs):
                 raise self._several(named)
-            raise self.ambiguous("label", "it is not clear which column holds the label")
+            # A class's number and its name say the same, and the name says it better.
+            if not same_partition(one.labels, other.labels):
+                raise self.ambiguous("label", "it is not clear which column holds the label")
         if named:
             self.used += named
             return self.labels_of(max(named, key=lambda column: not all(map(str.isdigit, column.values))))
@@ -199,6 +209,8 @@ class Roles:
 
     def labels_of(self, column: Column) -> list[str]:
         self.used.append(column)
+        if any(value.startswith(("{", "[{")) for value in column.values):
+            raise self.ambiguous("label", f"{column} holds nested records, such as boxes, and no plain labels")
         if self.data.multi_label is None:
             refuse_several(set(column.labels), self.where)
         for other in self.free:  # a.jpg,cat,dog
@@ -220,6 +232,16 @@ class Roles:
             raise self.ambiguous("label", "it is not clear which column holds the label")
         return self.labels_of(candidates[0]) if candidates else [""] * len(self.path.cells)
 
+    def last_resort_labels(self) -> list[str]:
+        """Where nothing else labels the images, the only other column does, though it be called lesion or source."""
+        others = [c for c in self.columns if c.values and c is not self.path and c not in self.split_columns]
+        if len(others) != 1 or self.data.columns.group or others[0].plain_name.endswith("id"):
+            return []
+        if not 2 <= len(others[0].values) <= len(self.path.cells) / 2:
+            return []
+        self.group_columns = []
+        return self.labels_of(others[0])
+
     def _one_hot(self) -> list[str] | None:
         free = [column for column in self.columns if column not in self.used and column.name]
         flags = [column for column in free if column.is_flag]
@@ -234,6 +256,11 @@ class Roles:
             raise self._several(max(marked, key=len))
         if others and 2 * sum(map(bool, marked)) < len(marked):
             return None
+        # Empty rows are unlabelled, but many rows of zeros are a class that has no column.
+        zeros = sum(bool(cell) and not row for cell, row in zip(flags[0].cells, marked, strict=True))
+        if any(marked) and 3 * zeros > len(marked):
+            more = " If they are a class, give it a column."
+            raise self.ambiguous("label", f"{zeros} rows are marked in none of {some(map(str, flags))}", more)
         self.used += flags
         return Column(0, "", [row[0].name if row else "" for row in marked]).labels
 

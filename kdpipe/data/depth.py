@@ -11,6 +11,7 @@ from kdpipe.errors import InputError
 from kdpipe.job import Array
 
 _ODD_PIXELS, _ODD_IMAGES, _MOST_PIXELS = 0.002, 0.02, 1 << 16
+_LEAST_LEVELS, _FILLER_DISTANCE = 16, 4
 
 
 def pixel_range(images: Iterable[Array]) -> list[float] | None:
@@ -18,7 +19,8 @@ def pixel_range(images: Iterable[Array]) -> list[float] | None:
     extremes = defaultdict(list)
     for values in images:
         if (finite := values[np.isfinite(values)]).size:
-            bulk = np.quantile(finite[:: finite.size // _MOST_PIXELS + 1], [_ODD_PIXELS, 1 - _ODD_PIXELS])
+            finite = _without_filler(finite)
+            bulk = np.quantile(_sample(finite), [_ODD_PIXELS, 1 - _ODD_PIXELS])
             extremes[values.dtype.kind == "f"].append([finite.min(), *bulk, finite.max()])
     ranges = [_range(np.array(rows, float)) for rows in extremes.values()]
     if len(ranges) < 2:
@@ -33,6 +35,20 @@ def pixel_range(images: Iterable[Array]) -> list[float] | None:
             "data.pixel_range."
         )
     return None
+
+
+def _sample(values: Array) -> Array:
+    return values[:: values.size // _MOST_PIXELS + 1]
+
+
+def _without_filler(values: Array) -> Array:
+    """Borders and missing readings are filled with one value far from all others, such as 0 or -9999."""
+    levels = np.unique(_sample(values)).astype(float)
+    if len(levels) < _LEAST_LEVELS:
+        return values
+    far = _FILLER_DISTANCE * (levels[-2] - levels[1])
+    kept: Array = values[(values >= np.float64(levels[1] - far)) & (values <= np.float64(levels[-2] + far))]
+    return kept
 
 
 def _range(extremes: Array) -> list[float]:

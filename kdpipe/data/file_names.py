@@ -14,7 +14,7 @@ _FORMS = (
     re.compile(r"(.*[^\W_])[-_. ]+\(?\d+\)?(?: ?\(\d+\))?"),  # keeps a class's own digits: grade2_017
     re.compile(rf"(\D*[^\W\d_]){_COUNTER}"),
     re.compile(rf"(?:[a-z]{{0,5}}{_COUNTER})(\D+)", re.IGNORECASE),
-    re.compile(r"([^\W\d_]+)[-_.].*\d.*"),
+    re.compile(r"([^\W\d_]+(?:[-_ ][^\W\d_]+)*)[-_.](?=.*\d).*"),
 )
 _CAMERAS = re.compile(
     r"(?:img|image|imag|dsc[a-z]?|dcim|dji|pxl|gopr|mvimg|pano|vid|pic|pict|picture|photo|frame|scan|snap|snapshot|shot"

@@ -1,14 +1,19 @@
 """Finds the image files that a list's cells mean."""
 
 import os
+import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
 
+from kdpipe.data.listing import SUFFIXES, split_named
 from kdpipe.data.tree import stem
 from kdpipe.specs.fields import locate
+
+_FOREIGN = re.compile(r"[/\\]|[a-z]:|[a-z0-9]+://", re.IGNORECASE)  # another machine's path, or an address
+_UPLOADED = re.compile(r"(?<=/)[0-9a-f]{8}-(?=[^/]+\Z)")  # Label Studio puts this before a name
 
 
 class Finder:
@@ -18,14 +23,20 @@ class Finder:
         self.root, self.images = root, images
 
     @cached_property
-    def _by_name(self) -> dict[str, list[str]]:
-        index = defaultdict(list)
+    def _index(self) -> dict[tuple[str | None, str], list[str]]:
+        """By folder and name, so that a 1.jpg in every folder costs no search. None stands for any folder."""
+        index: dict[tuple[str | None, str], list[str]] = defaultdict(list)
         for path in self.images():
-            name = _parts(path)[-1]
+            *_, parent, name = "", *self._below_root(path)
             # A spreadsheet turns the id 0042 into 42.
             for key in {name, stem(name), stem(name).lstrip("0") or "0" if stem(name).isdigit() else name}:
-                index[key].append(path)
+                index[None, key].append(path)
+                index[parent, key].append(path)
         return dict(index)
+
+    @cached_property
+    def _folders(self) -> set[str | None]:
+        return {parent for parent, _ in self._index}
 
     def find(self, cell: str, folder: Path) -> list[str]:
         """The cell's path from the list's `folder`, or else files whose paths end as it does."""
@@ -34,22 +45,32 @@ class Finder:
         if (direct := locate(cell, folder)).is_file():
             return [str(direct)]
         *parents, name = [part for part in _parts(cell) if part not in ("", ".", "..")] or [cell]
-        is_absolute = Path(cell).is_absolute() or cell[1:2] == ":"
-
-        def ends_alike(path: str) -> bool:
-            ours = _parts(path[len(str(self.root)) + 1 :])[:-1]
-            # A full path from another machine ends with ours; a relative one is the end of ours, or ours of it.
-            shared = len(ours) if is_absolute else min(len(ours), len(parents))
-            return ours[len(ours) - shared :] == parents[len(parents) - shared :]
-
-        found = [path for path in self._by_name.get(name, []) if ends_alike(path)]
+        if parents and _FOREIGN.match(cell) and not (parents[-1] in self._folders or split_named(parents[-1])):
+            parents = []  # its folders say nothing about ours
+        found = self._ending_in(parents, name)
+        if not found and name[name.rfind(".") :] in SUFFIXES:  # the images were converted since
+            found = self._ending_in(parents, stem(name))
+        if not found and _UPLOADED.search(cell):
+            return self.find(_UPLOADED.sub("", cell), folder)
         below = [path for path in found if path.startswith(f"{folder}{os.sep}")]
         exact = [path for path in below or found if stem(_parts(path)[-1]) == name]
         return exact or below or found
 
     def has_namesake(self, cell: str) -> bool:
         """Whether some image has the cell's name, in whatever folder and format."""
-        return stem(_parts(cell)[-1]) in self._by_name
+        return (None, stem(_parts(cell)[-1])) in self._index
+
+    def _ending_in(self, parents: list[str], name: str) -> list[str]:
+        if not parents:
+            return self._index.get((None, name), [])
+        return [
+            path
+            for path in self._index.get((parents[-1], name), []) + self._index.get(("", name), [])
+            if all(a == b for a, b in zip(self._below_root(path)[-2::-1], reversed(parents), strict=False))
+        ]
+
+    def _below_root(self, path: str) -> list[str]:
+        return _parts(path[len(str(self.root)) + 1 :])
 
 
 def _parts(path: str) -> list[str]:

@@ -4,7 +4,7 @@ import re
 from collections import Counter, defaultdict
 
 from kdpipe.data.labels import clean_label, spelling_key
-from kdpipe.data.listing import SPLITS, UNLABELED, Entry, SplitNames, split_named, unknown_split
+from kdpipe.data.listing import SPLITS, UNLABELED, Entry, SplitNames, split_named, split_within, unknown_split
 from kdpipe.data.tree import Folder, Images
 from kdpipe.errors import InputError, some
 
@@ -14,7 +14,10 @@ _BATCH_WORDS = (
     "batch|part|chunk|shard|folder|dir|set|fold|upload|export|archive|session|shoot|run|roll|day|week|cam|camera|site"
     "|(?:mon|tues|wednes|thurs|fri|satur|sun)day|old|new|more|extra"
 )
-_BATCH = re.compile(rf"(?:{_BATCH_WORDS}|{_WRAPPER.pattern})(?:[-_ ]?\d+|[-_ ][a-z])?|\d{{4}}([-_.]\d\d){{1,2}}")
+_CAMERA_FOLDER = r"\d{3}(?:apple|andro|canon|media|gopro|msdcf|nikon|olymp|_fuji|_pana)"
+_BATCH = re.compile(
+    rf"(?:{_BATCH_WORDS}|{_WRAPPER.pattern})(?:[-_ ]?\d+|[-_ ][a-z])?|\d{{4}}([-_.]\d\d){{1,2}}|{_CAMERA_FOLDER}"
+)
 
 
 def are_batches(names: set[str]) -> bool:
@@ -38,6 +41,9 @@ def class_folders(images: Images, level: str | None, splits: SplitNames) -> list
         # Loaders that insist on class folders get test/unknown/ or test/test/.
         if only and unsorted and (split in ("", "train") or spelling_key(only[-1]) not in trained):
             by_split[split] = {(): inside[only]}
+        parts = {spelling_key(part) for folder in inside for part in folder}
+        if split == "test" and trained and trained.isdisjoint(parts) and are_batches(parts):
+            by_split[split] = {(): [path for paths in inside.values() for path in paths]}
     labelled = {split: _without_wrappers(by_split[split]) for split in by_split if split in ("", *SPLITS)}
     names = _class_names(labelled, level)
     return [
@@ -81,14 +87,23 @@ def _by_split(images: Images, splits: SplitNames) -> dict[str, Images]:
     outer = any(split_named(folder[0], splits) and len(folder) > 1 for folder in folders)
     outer = outer or all(split_named(folder[0], splits) for folder in folders)
     inner = all(len(folder) > 1 and split_named(folder[-1], splits) for folder in folders)
+    tops = {folder[0]: split_named(folder[0], splits) for folder in folders}
     if not (outer or inner):
-        outer = {"train", "test"} <= {split_named(folder[0], splits) for folder in folders} and len(folders) <= 4
+        outer = {"train", "test"} <= set(tops.values()) and len(folders) <= 4
+    # Without a training folder, the classes may lie beside the test folder.
+    classes_beside = "train" not in tops.values() and any(f[1:] and tops[f[0]] and f[1] in tops for f in folders)
     for folder, paths in rest.items():
         if not (folder and (outer or inner)):
-            add("", folder, paths)
+            is_test = len(folder) == 1 and tops[folder[0]] == "test" and len(tops) > 2  # beside "control", a class
+            add("test", (), paths) if is_test else add("", folder, paths)
             continue
         name, inside = (folder[0], folder[1:]) if outer else (folder[-1], folder[:-1])
         split = split_named(name, splits)
+        if not split and classes_beside:
+            add("", folder, paths)
+            continue
+        if not (split or inside) and split_within(name) == "test":  # test_stg1
+            split = "test"
         if inside and not split:
             raise unknown_split("A folder lies beside split folders", name)
         # Unzipping train.zip into train/ gives train/train/CLASS.

@@ -1,14 +1,15 @@
 """Gives each image of a folder its label, split and group, from its folders, its name and any lists."""
 
 import os
+import re
 from collections import Counter, defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from kdpipe.data import file_names
 from kdpipe.data.columns import same_partition
 from kdpipe.data.folders import are_batches, are_serial, class_folders, split_folders
-from kdpipe.data.labels import SEVERAL_LABELS, spelling_key
+from kdpipe.data.labels import SEVERAL_LABELS, clean_label, spelling_key
 from kdpipe.data.listing import IGNORED, SPLITS, UNLABELED, Entry, Listing
 from kdpipe.data.lists import ImageList
 from kdpipe.data.tree import Images
@@ -19,6 +20,7 @@ FOLDERS, NAMES, LIST = "class folders", "labels in file names", "label list"
 _PRECEDENCE = ("", UNLABELED, *SPLITS, IGNORED)
 """An image that lists put in two splits goes to the later, as a copy would."""
 _CHOOSE = 'Set data.labels_from to "list" or "folders".'
+_NUMBERED_LIST = re.compile(r"(sheet|list|split)[-_ ]?\d*", re.IGNORECASE)
 _MOST_CONFLICTS = 0.05
 _MOST_VARIANTS = 50  # more of one name are different photos that were all called image.jpg
 
@@ -79,12 +81,21 @@ def _with_origins(entries: list[Entry]) -> list[Entry]:
     ]
 
 
+def _labels_by_list(each: ImageList, lists: list[ImageList]) -> list[str]:
+    """Bare lists or sheets such as cat.txt and dog.txt each hold a class."""
+    if any(other.split or other.roles.columns[1:] for other in lists):
+        return []
+    name = each.table.sheet or each.table.path.stem
+    return [] if are_batches({name}) or _NUMBERED_LIST.fullmatch(name) else [clean_label(name)] * len(each.files)
+
+
 class Labelling:
     """Weighs lists against the layout. Where both name real classes and they differ, the user must choose."""
 
     def __init__(self, layout: Layout, data: Data) -> None:
         self.layout, self.data, self.listing = layout, data, Listing(layout.kind)
         self._classes = {entry.label for entry in layout.entries.values()} - {""}
+        self._has_classes = len(self._classes) > 1 and not are_batches(self._classes)
         self._overruled = data.labels_from == "list"
         self._renamed: dict[str, str] = {}
         self._listed: dict[str, Entry] = {}
@@ -92,10 +103,20 @@ class Labelling:
         """For each image, its labels in the lists, each with the list that first gave it."""
         self._vocabulary: set[str] = set()
         self._moved: set[str] = set()
+        self._stated: set[str] = set()
+        """The images whose label a header or the spec points to."""
+        self._remarks: dict[str, list[str]] = defaultdict(list)
+        """Notes with a place for the lists that they hold for."""
 
     def read(self, lists: list[ImageList]) -> Listing:
-        for each in sorted(lists, key=lambda each: (each.split != "train", not each.split)):
-            self._add(each, self._labels_of(each))
+        if len(lists) == 1 and lists[0].is_split_guessed:
+            lists = [replace(lists[0], split="")]
+        stated = [(each, self._stated_labels(each)) for each in lists]
+        # The surest lists come first, and show what the others' labels must look like.
+        stated.sort(key=lambda pair: (pair[1] is None, pair[0].split != "train", not pair[0].split))
+        for each, labels in stated:
+            self._add(each, self._unstated_labels(each, lists) if labels is None else self._weighed(each, labels))
+        self.listing.notes += [note.replace("\0", some(files, 3)) for note, files in self._remarks.items()]
         if 2 * len(self._moved) > len(self._listed):
             if self._labels:
                 names = some(each.table.path.name for each in lists)
@@ -106,50 +127,67 @@ class Labelling:
         if self.layout.problem and not self._labels:
             raise self.layout.problem
         self._refuse_several_rows()
-        self._settle()
+        self._settle(lists_training=any(each.split == "train" and not each.is_split_guessed for each in lists))
         if self.data.columns.group is not False:
             self.listing.entries = _with_origins(self.listing.entries)
         return self.listing
 
-    def _labels_of(self, each: ImageList) -> list[str]:
-        """For each row; nothing where the layout's labels stand."""
+    def _are_classes(self, folders: set[str]) -> bool:
+        """Whether the folders that a list's images lie in may be classes."""
+        return self.layout.kind == FOLDERS and self._has_classes and not (self._overruled or are_batches(folders))
+
+    def _stated_labels(self, each: ImageList) -> list[str] | None:
+        if self.data.labels_from in ("folders", "file_names"):
+            return [""] * len(each.files)
+        try:
+            return each.roles.stated_labels()
+        except InputError as error:
+            folders = set(self.layout.labels(each.files)) - {""}
+            hint = '\nTo use the class folders in its place, set data.labels_from to "folders".'
+            raise InputError(f"{error}{hint * (self._are_classes(folders) and len(folders) > 1)}") from None
+
+    def _unstated_labels(self, each: ImageList, lists: list[ImageList]) -> list[str]:
+        """For each row of a list whose header does not say where the labels are; nothing if it adds none."""
         roles, placed = each.roles, self.layout.labels(each.files)
         folders = set(placed) - {""}
-        if self.data.labels_from in ("folders", "file_names"):
-            return []
-        are_classes = self.layout.kind == FOLDERS and not (self._overruled or are_batches(folders))
-        try:
-            stated = roles.stated_labels()
-        except InputError as error:
-            hint = '\nTo use the class folders in its place, set data.labels_from to "folders".'
-            raise InputError(f"{error}{hint * (are_classes and len(folders) > 1)}") from None
-        if stated is not None:
-            return self._weighed(each, stated, placed, are_classes)
-        if folders and (are_classes or self.layout.kind == NAMES):
+        are_classes = self._are_classes(folders)
+        if are_classes or (folders and self.layout.kind == NAMES):
             if agreeing := [c for c in roles.free if any(c.labels) and same_partition(c.labels, placed)]:
                 roles.used += agreeing
                 return []
             if are_classes:
                 rivals = [c for c in roles.label_candidates if 2 <= len(c.values) <= len(placed) / 2]
+                rivals = [c for c in rivals if not all(a in b.split() for a, b in zip(placed, c.cells, strict=True))]
                 if rivals and len(folders) > 1:
                     raise self._disagreement(each, f"in {rivals[0]}")
                 return []
-        known = self._vocabulary or (set() if folders else set(map(spelling_key, self._classes)))
+        known = self._vocabulary or set(map(spelling_key, self._classes if self._has_classes and not folders else ()))
         if known:  # of a test list's columns, only one that names the known classes is a label
             alike = [c for c in roles.free if 2 * sum(spelling_key(v) in known for v in c.labels) > len(placed)]
-            if len(alike) == 1 or (not alike and (each.split in ("test", UNLABELED) or not roles.label_candidates)):
-                return roles.labels_of(alike[0]) if alike else []
+            if len(alike) == 1:
+                return roles.labels_of(alike[0])
+            is_beside_labels = not self._stated.isdisjoint(map(os.path.normpath, each.files))
+            if not alike and (is_beside_labels or each.split in ("test", UNLABELED)):
+                return []
         labels = roles.only_labels()
-        self._overruled |= any(labels) and bool(folders)
+        if not (any(labels) or self._has_classes or each.split in ("test", UNLABELED)):
+            labels = roles.last_resort_labels() if len(lists) == 1 else _labels_by_list(each, lists)
+        self._overruled |= any(labels) and (bool(folders) or not self._has_classes)
         return labels if any(labels) else []
 
-    def _weighed(self, each: ImageList, stated: list[str], placed: list[str], are_classes: bool) -> list[str]:
+    def _weighed(self, each: ImageList, stated: list[str]) -> list[str]:
+        """For each row of a list that states labels: those that stand against the layout's."""
+        placed = self.layout.labels(each.files)
+        are_classes = self._are_classes(set(placed) - {""})
+        self._stated |= {os.path.normpath(file) for file, label in zip(each.files, stated, strict=True) if label}
         pairs = {(a, b) for a, b in zip(placed, stated, strict=True) if a and b}
         folders = {folder for folder, _ in pairs}
         keys = set(map(spelling_key, folders))
-        clashes = [(a, b) for a, b in pairs if spelling_key(b) in keys - {spelling_key(a)} and not b.isdigit()]
-        if are_classes and pairs and same_partition(placed, stated) and not clashes:
-            if any(each.groups) or any(each.splits):  # such a list is the fuller account, so its names are used
+        clashes = [(a, b) for a, b in pairs if spelling_key(a) != spelling_key(b) in keys and not b.isdigit()]
+        numbers_names = self.layout.kind == NAMES and not self._overruled and all(b.isdigit() for _, b in pairs)
+        if (are_classes or numbers_names) and pairs and same_partition(placed, stated) and not clashes:
+            # A list that divides the images further is the fuller account, so its names are used.
+            if are_classes and (each.roles.group_columns or each.split or any(each.splits)):
                 self._renamed |= dict(pairs)
             return [self._renamed.get(a, "") if a else b for a, b in zip(placed, stated, strict=True)]
         chosen = each.roles.asked_label or each.table.path.stem == "metadata"  # Hugging Face's rule
@@ -159,7 +197,7 @@ class Labelling:
                 clashes or pairs, key=lambda pair: (spelling_key(pair[0]) == spelling_key(pair[1]), pair)
             )
             raise self._disagreement(each, f'an image in "{folder}" is "{label}" there')
-        self._overruled |= bool(pairs)
+        self._overruled |= bool(pairs) or (any(stated) and not self._has_classes)
         return stated
 
     @staticmethod
@@ -171,14 +209,15 @@ class Labelling:
     def _add(self, each: ImageList, labels: list[str]) -> None:
         name, repeated = each.table.name, []
         self._vocabulary |= set(map(spelling_key, set(labels) - {""}))
-        seen = set()
+        seen, groups = set(), each.roles.groups()
         for row, file in enumerate(each.files):
             key, label = os.path.normpath(file), labels[row] if labels else ""
             before = self._listed.get(key, Entry(file))
-            if len({before.split, each.splits[row]} - {""}) > 1:
+            split = each.splits[row] or each.split
+            if len({before.split, split} - {""}) > 1:
                 self._moved.add(key)
-            split = max(before.split, each.splits[row], key=_PRECEDENCE.index)
-            self._listed[key] = Entry(file, "", split, "\t".join(sorted({before.group, each.groups[row]} - {""})))
+            split = max(before.split, split, key=_PRECEDENCE.index)
+            self._listed[key] = Entry(file, "", split, "\t".join(sorted({before.group, groups[row]} - {""})))
             if (key, label) in seen:
                 repeated.append(f"{name}, line {each.lines[row]}")
             elif label and spelling_key(label) not in map(spelling_key, self._labels[key]):
@@ -186,13 +225,10 @@ class Labelling:
             seen.add((key, label))
         self.listing.leave_out("rows that repeat another", repeated)
         self.listing.leave_out("rows that name no image", (f"{name}, line {line}" for line in each.imageless))
-        file = each.table.path.name
-        if groups := each.roles.group_columns:
-            self.listing.notes.append(
-                f"Images with the same {' or '.join(map(str, groups))} in {file} stay in one split."
-            )
-        if ignored := each.roles.ignored:
-            self.listing.notes.append(f"These columns of {file} are ignored: {some(map(str, ignored), 20)}.")
+        if grouping := " or ".join(map(str, each.roles.group_columns)):
+            self._remarks[f"Images with the same {grouping} in \0 stay in one split."].append(each.table.path.name)
+        if ignored := some(map(str, each.roles.ignored), 20):
+            self._remarks[f"These columns of \0 are ignored: {ignored}."].append(each.table.path.name)
 
     def _refuse_several_rows(self) -> None:
         several = {key: labels for key, labels in self._labels.items() if len(labels) > 1}
@@ -205,7 +241,8 @@ class Labelling:
             if len(several) > _MOST_CONFLICTS * len(self._labels):
                 raise InputError(f"{lists[0]} gives {len(several)} images several labels: {shown}. {SEVERAL_LABELS}.")
 
-    def _settle(self) -> None:
+    def _settle(self, lists_training: bool) -> None:
+        """With `lists_training`, one list names the training images, so an image without a split is none of them."""
         listing, layout = self.listing, self.layout.entries
         if self._labels and (self._overruled or self._renamed or len(self._classes) < 2):
             listing.kind = LIST
@@ -223,19 +260,23 @@ class Labelling:
                 listing.kind != LIST or self._renamed or (not listed and spelling_key(entry.label) in self._vocabulary)
             )
             own = self._renamed.get(entry.label, entry.label) if stands and entry.split != UNLABELED else ""
+            labels = list(self._labels.get(key) or filter(None, [own]))
+            is_needed = labels and listing.kind == LIST  # if it is missing, it is reported as unreadable
             if entry.split == IGNORED:
                 listing.leave_out("images that data.splits ignores", [entry.path])
-            elif labels := list(self._labels.get(key) or filter(None, [own])):
+            elif not (placed or is_needed or os.path.isfile(entry.path)):  # noqa: PTH113
+                listing.leave_out("listed images that do not exist", [entry.path])
+            elif labels and lists_training and not entry.split:
+                listing.leave_out("images that the lists put in no split", [entry.path])
+            elif labels:
                 split = "" if entry.split == UNLABELED else entry.split
                 listing.entries += [entry._replace(label=label, split=split) for label in labels]
-            elif not placed and not os.path.isfile(entry.path):  # noqa: PTH113
-                listing.leave_out("listed images that do not exist", [entry.path])
             else:
                 unlabelled.append((entry._replace(label=""), bool(listed)))
-        labelled_splits = {entry.split for entry in listing.entries} | {"", "train"}
+        labelled_splits = {entry.split for entry in listing.entries} | {"", "train"} if listing.entries else set()
         stray = {LIST: "images that no list names", FOLDERS: "images that lie in no class folder"}
         for entry, is_listed in unlabelled:
-            if is_listed or entry.split not in labelled_splits or not listing.entries:
+            if is_listed or entry.split not in labelled_splits:
                 listing.entries.append(entry)
             else:
                 listing.leave_out(stray.get(listing.kind, "images whose names give no label"), [entry.path])

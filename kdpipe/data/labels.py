@@ -9,8 +9,11 @@ from functools import lru_cache
 from kdpipe.data.listing import UNLABELED, split_named
 from kdpipe.errors import InputError
 
-_MISSING = re.compile(r"|#(n/a|nv|n/d|n/b|ref!|value!|name\?|div/0!|num!|null!)|n/a|nan|<na>|null|\\n", re.IGNORECASE)
+_MISSING = re.compile(
+    r"|#(\w/\w|nv|[¡¿]?[\w/]+[!?])|n/a|nan|<na>|null|\\n", re.IGNORECASE
+)  # Excel's errors, in any language
 _MISSING_OR_A_CODE = {"NA", "-", "--", "?"}
+_ENUMERATION = re.compile(r"\A\[|[^\W\d_],[^\W\d_]")  # prose has a space after a comma
 _JOINERS = "\u200c\u200d"  # invisible, but part of Persian words and of emoji
 _SAME_LETTERS = {0xFE0F: None} | {wide: wide - 0xFEE0 for wide in range(0xFF01, 0xFF5F)}  # emoji style, full width
 _LEAST_LETTERS_IN_BOTH_CASES = 5
@@ -100,7 +103,7 @@ def _joined(labels: Collection[str], separator: str, least_share: float) -> str:
         distinct = set(parts.values())
         likely = [label for label, found in several.items() if any(found - {part} in distinct for part in found)]
     else:
-        certain = [label for label, found in several.items() if found & alone or label.startswith("[")]
+        certain = [label for label, found in several.items() if found & alone or _ENUMERATION.search(label)]
         likely = list(several)
     likely = [label for label in likely if all(uses[part] > 1 for part in several[label])]
     if len(certain) > least_share * len(parts):

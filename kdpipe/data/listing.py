@@ -28,10 +28,12 @@ _SPLIT_WORDS = {
     "train": "train training trn trainval",
     "val": "val valid validation validate dev eval evaluation",
     "test": "test testing t10k",
-    UNLABELED: "unlabeled unlabelled unannotated unsorted unsupervised nolabel nolabels tolabel pred predict inference",
+    UNLABELED: "unlabeled unlabelled notlabeled notlabelled unannotated unsorted unsupervised nolabel nolabels tolabel "
+    "tosort pred predict inference",
 }
 _SPLIT_OF_WORD = {word: split for split, words in _SPLIT_WORDS.items() for word in words.split()}
-_SPLIT_NAME = re.compile(rf"(?:seg)?({'|'.join(_SPLIT_OF_WORD)})(?:set|data|images|imgs|photos|split|labels|list)?\d*")
+_SPLIT_ENDINGS = "set|data|dataset|images|imgs|photos|pool|split|labels|list"
+_SPLIT_NAME = re.compile(rf"(?:seg)?({'|'.join(_SPLIT_OF_WORD)})(?:{_SPLIT_ENDINGS})?\d*")
 
 
 class Entry(NamedTuple):
@@ -81,7 +83,10 @@ def split_within(path: str, names: SplitNames | None = None) -> str:
     """The split that the last telling word of a file's path names, as in data/train-00000.parquet."""
     words = [word for part in re.split(r"[./\\]", path) for word in (part.partition("-")[0], *re.split("[-_ ]", part))]
     stated = (split_named(word, names) for word in words if word.lower() in map(str.lower, names or ()))
-    return next(stated, "") or next(filter(None, map(split_named, reversed(words))), "")
+    found = [split for split in map(split_named, words) if split]
+    if re.search(r"train(?:ing)?[-_ ](?:and[-_ ])?(val|test)[^/\\]*\Z", path, re.IGNORECASE):  # it holds both
+        found = ["" if "test" in found else "train"]
+    return next(stated, "") or "".join(found[-1:])
 
 
 def unknown_split(where: str, name: str) -> InputError:

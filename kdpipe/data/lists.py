@@ -19,16 +19,18 @@ _SAMPLE_ROWS = 50
 
 @dataclass(frozen=True)
 class ImageList:
-    """`lines`, `files`, `splits` and `groups` have one item for each row."""
+    """`lines`, `files` and `splits` have one item for each row."""
 
     table: Table
     roles: Roles
     lines: list[int]
     files: list[str]
     splits: list[str]
-    groups: list[str]
+    """Those that its columns give."""
     split: str
-    """That of the list as a whole, by its name."""
+    """That of the list as a whole, by its name or its folder."""
+    is_split_guessed: bool
+    """Whether only a word of a longer name gives it, as in blood_test.csv."""
     imageless: list[int]
     """The lines that name no image, such as a total at the end."""
 
@@ -49,7 +51,8 @@ def read_lists(path: Path, finder: Finder, data: Data, by_chance: bool = False) 
         rows = [
             row for row in rows if row.cells != header and (row.cells[0][:1] != "#" or any(map(is_image, row.cells)))
         ]
-        width = max(len(header), Counter(len(row.cells) for row in rows).most_common(1)[0][0])
+        widths = Counter(len(row.cells) for row in rows if len(row.cells) > 1)  # an unlabelled row may be a bare name
+        width = max(len(header), max(widths, key=widths.__getitem__, default=1))
         sample = [[cell for cell in _cells(rows[:_SAMPLE_ROWS], number) if cell] for number in range(width)]
         images = [number for number, cells in enumerate(sample) if 2 * sum(map(is_image, cells)) > len(cells)]
         if by_chance and not (images and (named or _lists_ids(header, images, rows, finder))):
@@ -87,8 +90,9 @@ def _image_list(
     data: Data,
 ) -> ImageList:
     folder = table.path.parent
-    split = split_named(table.sheet, data.splits) or split_within(table.path.stem, data.splits)
-    split = split or _folder_split(str(table.path), root, data)
+    named_split = split_named(table.sheet, data.splits) or split_named(table.path.stem, data.splits)
+    folder_split = _folder_split(str(table.path), root, data)
+    split = named_split or split_within(table.path.stem, data.splits) or folder_split
 
     def roles_of(rows: list[Row]) -> Roles:
         columns = [Column(number + 1, name, _cells(rows, number)) for number, name in enumerate(header)]
@@ -100,14 +104,24 @@ def _image_list(
     imageless = [row.line for row, named in zip(rows, is_image, strict=True) if not named]
     if imageless:
         roles = roles_of(rows := [row for row, named in zip(rows, is_image, strict=True) if named])
-    splits = [stated or split for stated in roles.splits()]
-    files, problems = [], []
-    for position, (row, cell) in enumerate(zip(rows, roles.path.cells, strict=True)):
-        found = find(cell)
-        for likely in (split, splits[position]) if len(found) > 1 else ():
-            found = [file for file in found if likely and _folder_split(file, root, data) == likely] or found
+
+    @cache
+    def find_in(cell: str, likely: str) -> list[str]:
+        if len(found := find(cell)) < 2:
+            return found
+        by_split = {file: _folder_split(file, root, data) for file in found}
+        if not likely and set(by_split.values()) == {"train", "test"}:  # published labels are for training
+            likely = "train"
+        found = [file for file in found if likely and by_split[file] == likely] or found
+        return list({file.lower(): file for file in found}.values())  # one folder may be there in two spellings
+
+    splits, files, problems = roles.splits(), [], []
+    for row, cell, stated in zip(rows, roles.path.cells, splits, strict=True):
+        found = find_in(cell, split)
+        found = find_in(cell, stated) if stated and len(found) > 1 else found
         if len(found) > 1:  # 1.jpg lies in every class's folder
-            found = [file for file in found if Path(file).parent.name in row.cells] or found
+            within = (find_in(f"{other}/{cell}", stated or split) for other in row.cells if other)
+            found = list(dict.fromkeys(file for each in within for file in each)) or found
         if any(row.cells[len(header) :]):
             problems.append(
                 f"line {row.line}: {len(row.cells)} cells, where other rows have {len(header)}. Quote a cell's commas; "
@@ -118,7 +132,8 @@ def _image_list(
         files.append(found[0] if found else str(locate(cell, folder)))
     if problems:
         raise InputError(bullets(f"{table.name} has {len(problems)} rows that cannot be used:", problems[:50]))
-    return ImageList(table, roles, [row.line for row in rows], files, splits, roles.groups(), split, imageless)
+    lines, is_split_guessed = [row.line for row in rows], split not in (named_split, folder_split)
+    return ImageList(table, roles, lines, files, splits, split, is_split_guessed, imageless)
 
 
 def _folder_split(file: str, root: Path, data: Data) -> str:

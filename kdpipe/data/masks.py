@@ -10,6 +10,8 @@ _WORDS = r"masks?|gt|ground_?truths?|seg|segm|segmentations?|labels?|annotations
 _MASK_ENDING = re.compile(rf"[-_. ](?:{_WORDS})(?:[-_ ]?\d+)?\Z")
 _MASK_BEGINNING = re.compile(rf"\A(?:{_WORDS})[-_. ]")
 _MASK_FOLDER = re.compile(rf"(?:.*[-_ ])?(?:{_WORDS})(?:[-_ ]?(?:class|object))?", re.IGNORECASE)
+_LAST_WORD = re.compile(r"[-_. ][a-z]+\Z")
+_PHOTO_WORD = re.compile(r"\A(?:image|img|photo)[-_. ]|[-_. ](?:image|img|photo|rgb)\Z")
 _LOSSLESS = (".png", ".bmp", ".gif", ".tif", ".tiff", ".pgm")
 _SAMPLE, _SIDE, _LEAST_FLAT_SHARE = 4, 64, 0.85
 
@@ -31,10 +33,10 @@ def take_masks(tree: Tree) -> list[str]:
 
 def _suspects(tree: Tree) -> list[list[tuple[str, str]]]:
     """For each folder and way of naming, files that are named after another, each with that other."""
-    stems = {folder: [stem(path).lower() for path in paths] for folder, paths in tree.images.items()}
-    apart = [folder for folder in stems if any(map(_MASK_FOLDER.fullmatch, folder))]
+    stems = {folder: list(map(_bare_name, paths)) for folder, paths in tree.images.items()}
+    apart = {folder for folder in stems if any(map(_MASK_FOLDER.fullmatch, folder))}
     elsewhere: dict[str, str] = {}
-    for folder in stems.keys() - set(apart) if apart else ():
+    for folder in (folder for folder in stems if apart and folder not in apart):
         elsewhere.update(zip(stems[folder], tree.images[folder], strict=True))
     suspects = defaultdict(list)
     for folder, paths in tree.images.items():
@@ -43,12 +45,20 @@ def _suspects(tree: Tree) -> list[list[tuple[str, str]]]:
             beside[name].append(path)
         for name, path in zip(stems[folder], paths, strict=True):
             plain = _MASK_BEGINNING.sub("", _MASK_ENDING.sub("", name))
+            is_lossless = path.lower().endswith(_LOSSLESS)
+            if plain == name and is_lossless and (shorter := _LAST_WORD.sub("", name)) in beside:  # 7_lesion.png
+                plain = shorter
             photos = [other for other in beside.get(plain, ()) if other != path]
             if folder in apart and plain in elsewhere:
                 suspects[folder, "apart"].append((path, elsewhere[plain]))
-            elif photos and (plain != name or path.lower().endswith(_LOSSLESS)):
+            elif photos and (plain != name or is_lossless):
                 suspects[folder, f"{plain != name} {path[-3:]}"].append((path, photos[0]))
     return list(suspects.values())
+
+
+def _bare_name(path: str) -> str:
+    """Without the word that a mask's name replaces, as mask_7.png does for img_7.jpg."""
+    return _PHOTO_WORD.sub("", stem(path).lower())
 
 
 def _is_mask_of(mask: str, photo: str) -> bool:
@@ -70,4 +80,4 @@ def _flatness(path: str) -> float:
             rows = np.asarray(image.resize((image.width, _SIDE), Image.Resampling.NEAREST))
     except Exception:  # Pillow's decoders raise many kinds; decoding will report it
         return 0.0
-    return float((rows[:, 1:] == rows[:, :-1]).reshape(_SIDE, image.width - 1, -1).all(2).mean())
+    return float(np.atleast_3d(rows[:, 1:] == rows[:, :-1]).all(2).mean()) if image.width > 1 else 0.0

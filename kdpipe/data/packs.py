@@ -1,10 +1,10 @@
 """Lists files that each hold many images: .npz, Parquet, IDX and CIFAR's batches."""
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from pathlib import Path
 
-from kdpipe.data.listing import IGNORED, Entry, Listing, SplitNames, split_within, unknown_split
+from kdpipe.data.listing import IGNORED, Entry, Listing, SplitNames, split_named, split_within, unknown_split
 from kdpipe.errors import InputError, some
 
 _PACKED = {
@@ -48,7 +48,7 @@ def list_packs(files: list[Path], root: Path, splits: SplitNames) -> Listing:
         else:
             listing.entries.append(Entry(str(file), role, split, format=kind))
     if formats == {"parquet"}:
-        _refuse_unknown_splits(listing.entries, root)
+        _refuse_unknown_splits(listing.entries, root, splits)
     # Shards of one split lie in one folder; IDX and .npz files are never sharded.
     sharded = kind in ("parquet", "cifar")
     images = [entry for entry in listing.entries if not entry.label]
@@ -59,7 +59,7 @@ def list_packs(files: list[Path], root: Path, splits: SplitNames) -> Listing:
     return listing
 
 
-def _refuse_unknown_splits(entries: list[Entry], root: Path) -> None:
+def _refuse_unknown_splits(entries: list[Entry], root: Path, splits: SplitNames) -> None:
     """Beside named splits or other sets of shards, a file of an unknown name may be a test set."""
 
     def name(file: Path) -> str:
@@ -68,6 +68,10 @@ def _refuse_unknown_splits(entries: list[Entry], root: Path) -> None:
         return file.parent.name if stem in ("", "data", "part") and file.parent != root else stem
 
     unknown = {name(Path(entry.path)): entry.path for entry in entries if not entry.split}
+    sets = {(shard[1], e.split): e.path for e in entries if e.split and (shard := _SHARD.fullmatch(Path(e.path).name))}
+    sharing = Counter(split for _, split in sets)
+    # test_hard beside test is a split of its own.
+    unknown |= {n: path for (n, split), path in sets.items() if sharing[split] > 1 and not split_named(n, splits)}
     are_shards = any(_SHARD.fullmatch(Path(path).name) for path in unknown.values())
     if unknown and (any(entry.split for entry in entries) or (len(unknown) > 1 and are_shards)):
         raise unknown_split(unknown[min(unknown)], min(unknown))

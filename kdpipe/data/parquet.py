@@ -62,11 +62,13 @@ def _cells(column: Any, feature: object) -> list[str]:
     def named(cell: Any) -> object:
         if isinstance(cell, list):
             return list(map(named, cell))
-        if cell is None or cell == -1 or cell != cell:  # NaN
+        if cell is None or cell != cell or (cell == -1 and not is_signed):  # NaN is not itself
             return None
-        return names[int(cell)] if names else cell
+        return cell if not names else names[int(cell)] if int(cell) >= 0 else None
 
-    return [as_text(named(cell)) for cell in column.to_pylist()]
+    cells = column.to_pylist()
+    is_signed = 1 in cells and all(cell in (-1, 1) for cell in cells)
+    return [as_text(named(cell)) for cell in cells]
 
 
 @lru_cache(maxsize=2)

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from kdpipe.data.folders import are_batches
 from kdpipe.data.listing import Entry
+from kdpipe.data.tables import names_image
 from kdpipe.data.tree import stem
 from kdpipe.errors import InputError
 
@@ -18,23 +19,38 @@ def refuse_unread_labels(entries: Sequence[Entry], unread: list[Path], sidecars:
     """`sidecars` are named after the images, as 7.txt is after 7.jpg."""
     classes = {entry.label for entry in entries} - {""}
     suspects = [file for file in unread if file.suffix.lower() in _TEXTS][:_MOST_FILES]
-    rival = next((file for file in suspects if _labels_otherwise(file, entries, classes)), None)
     if are_batches(classes):  # the folders say so little that any sign of labels outweighs them
-        named = (file for file in unread if _LABEL_WORDS.search(file.stem))
-        rival = rival or next(named, sidecars[0] if 2 * len(sidecars) > len(entries) else None)
+        named = [file for file in unread if _LABEL_WORDS.search(file.stem)][:_MOST_FILES]
+        signs = [file for file in named if not classes <= _values(_text(file))]
+        signs += [file for file in suspects if len(_mentioned(_text(file))) >= min(_ENOUGH_NAMES, len(entries) / 2)]
+        rival = next(iter(signs), sidecars[0] if 2 * len(sidecars) > len(entries) else None)
+    else:
+        rival = next((file for file in suspects if _labels_otherwise(_text(file), entries, classes)), None)
     if rival:
         raise InputError(
-            f"{rival} seems to hold labels, but it is empty or in a form that kdpipe cannot read. Save them as a "
-            "CSV file with the columns image and label or, if the folders are the classes, set data.labels_from to "
-            '"folders".'
+            f"{rival} seems to hold labels, but it is empty, names other images or has a form that kdpipe cannot read. "
+            "Save them as a CSV file with the columns image and label or, if the folders are the classes, set "
+            'data.labels_from to "folders".'
         )
 
 
-def _labels_otherwise(file: Path, entries: Sequence[Entry], classes: set[str]) -> bool:
+def _labels_otherwise(text: str, entries: Sequence[Entry], classes: set[str]) -> bool:
     """Whether it speaks of labels and of many of the images, and lacks the name of some class."""
-    with file.open("rb") as opened:
-        text = opened.read(_MOST_BYTES).decode(errors="replace")
-    mentioned = set(re.findall(r"([^\\/\"'<>,;\s]{1,255})\.[A-Za-z]{3,4}\b", text)) if _LABEL_WORDS.search(text) else ()
+    mentioned = _mentioned(text) if _LABEL_WORDS.search(text) else set()
     count = sum(stem(entry.path) in mentioned for entry in entries) if mentioned else 0
-    values = set(re.split(r"\s*[\"'<>,;:\n]\s*", text)) if count else set()
-    return count >= min(_ENOUGH_NAMES, len(entries) / 2) and not classes <= values
+    return count >= min(_ENOUGH_NAMES, len(entries) / 2) and not classes <= _values(text)
+
+
+def _text(file: Path) -> str:
+    """Good enough to find names in, whatever the encoding."""
+    with file.open("rb") as opened:
+        return opened.read(_MOST_BYTES).replace(b"\0", b"").decode(errors="replace")
+
+
+def _mentioned(text: str) -> set[str]:
+    """The stems of the images that it names."""
+    return {stem(word) for word in re.split(r"[\\/\"'<>,;\s]+", text) if names_image(word)}
+
+
+def _values(text: str) -> set[str]:
+    return {value.strip() for value in re.split(r"[\"'<>,;:\n]", text)}

@@ -8,7 +8,7 @@ from pathlib import Path
 from kdpipe.data import packs
 from kdpipe.data.finder import Finder
 from kdpipe.data.labelling import FOLDERS, LIST, Labelling, Layout
-from kdpipe.data.listing import SUFFIXES, Entry, Listing
+from kdpipe.data.listing import SUFFIXES, Entry, Listing, split_named
 from kdpipe.data.lists import ImageList, read_lists
 from kdpipe.data.masks import take_masks
 from kdpipe.data.rivals import refuse_unread_labels
@@ -21,7 +21,8 @@ _KINDS = (
     "class folders, labels in file names, a label list (CSV, text, Excel or JSON Lines), Parquet files, IDX files, "
     "CIFAR batches or an .npz file"
 )
-_NO_LIST = re.compile(r"readme|licen[cs]e|.*submission|predictions\Z|(sha|md)\d*sums?|checksums?", re.IGNORECASE)
+_NO_LIST = re.compile(r"readme|licen[cs]e.*\.txt|.*submission|predictions\.|(sha|md)\d*sum|checksum", re.IGNORECASE)
+_SURELY_A_LIST = re.compile(r"label|annotation|metadata", re.IGNORECASE)
 _FOLDER_OF_LISTS = re.compile(r"annotations?|labels?|lists?|meta(data)?|splits?|csvs?", re.IGNORECASE)
 _NOT_IMAGES, _MASKS = "files that are not images", "masks"
 
@@ -88,11 +89,11 @@ def _list_folder(root: Path, data: Data, skip: frozenset[Path]) -> Listing:
 def _lists_among(files: list[Path], root: Path, tree: Tree, data: Data) -> list[ImageList]:
     finder, lists = Finder(root, cache(lambda: tree.paths)), []
     for file in files if tree.images else ():
-        if (file.suffix.lower() in TABLE_SUFFIXES or _is_list_in_parquet(file)) and not _NO_LIST.match(file.stem):
+        if (file.suffix.lower() in TABLE_SUFFIXES or _is_list_in_parquet(file)) and not _NO_LIST.match(file.name):
             try:
                 lists += read_lists(file, finder, data, by_chance=True)
             except UnreadableTableError:
-                if re.search("label|annotation|metadata|train", file.stem, re.IGNORECASE) and not data.labels_from:
+                if (_SURELY_A_LIST.search(file.stem) or split_named(file.stem)) and not data.labels_from:
                     raise
     return lists
 

@@ -8,7 +8,6 @@ import zipfile
 from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -24,11 +23,12 @@ _EXTENSION = f"(?:{'|'.join(map(re.escape, sorted(SUFFIXES)))})"
 _IMAGE_NAME = re.compile(rf".{_EXTENSION}\Z", re.IGNORECASE)
 _PATH_THEN_REST = re.compile(rf'"?(.*?{_EXTENSION})"?(?:\s+(.*))?', re.IGNORECASE)
 _NUMBER = re.compile(r"-?\d+(?:[.,]\d+)?")
+_LABEL_STUDIO_KEYS = ("result", "value", "choices", "image")
 _SAMPLE_ROWS = 50
 
 
 class UnreadableTableError(InputError):
-    pass
+    """The file is damaged or too large, so it is not known whether it names images."""
 
 
 class Row(NamedTuple):
@@ -55,19 +55,24 @@ def names_image(cell: str) -> bool:
 def read_tables(path: Path, is_found: Callable[[str], object]) -> list[Table]:
     """One for each sheet. `is_found` says whether a cell means an image, which shows how a text's cells are parted."""
     suffix = path.suffix.lower()
-    if suffix in _WORKBOOKS:
-        tables = _sheets(path)
-    elif suffix in (*_JSON, ".parquet"):
-        tables = [Table(path, _from_records(_records(path)))]
-    else:
-        tables = [Table(path, _text_rows(read_text(path, limits.LIST_BYTES), path, is_found))]
-    limits.refuse_over(sum(len(table.rows) for table in tables), limits.IMAGES, f"rows in {path}")
+    try:
+        if suffix in _WORKBOOKS:
+            tables = _sheets(path)
+        elif suffix in (*_JSON, ".parquet"):
+            tables = [Table(path, _from_records(_records(path)))]
+        else:
+            tables = [Table(path, _text_rows(read_text(path, limits.LIST_BYTES), path, is_found))]
+        limits.refuse_over(sum(len(table.rows) for table in tables), limits.IMAGES, f"rows in {path}")
+    except InputError as error:
+        raise UnreadableTableError(str(error)) from None
     return tables
 
 
 def as_text(cell: object) -> str:
     if isinstance(cell, float) and cell.is_integer():
         return str(int(cell))
+    if isinstance(cell, dict) and (key := next(filter(cell.__contains__, _LABEL_STUDIO_KEYS), None)):
+        return as_text(cell[key])
     if isinstance(cell, list):
         return as_text(cell[0]) if len(cell) == 1 else f"[{', '.join(map(as_text, cell))}]" if cell else ""
     return "" if cell is None else str(cell).strip()
@@ -88,9 +93,7 @@ def _sheets(path: Path) -> list[Table]:
         with python_calamine.CalamineWorkbook.from_path(path) as book:
             sheets = {name: _sheet_cells(book, name, path.suffix.lower() != ".ods") for name in book.sheet_names}
     except (python_calamine.CalamineError, zipfile.BadZipFile, OSError) as error:
-        raise UnreadableTableError(
-            f"{path} cannot be read as a workbook ({error}). Save it again, or as CSV."
-        ) from None
+        raise InputError(f"{path} cannot be read as a workbook ({error}). Save it again, or as CSV.") from None
     rows = {name: _filled(enumerate(([*map(as_text, row)] for row in cells), 1)) for name, cells in sheets.items()}
     return [Table(path, each, name if len(rows) > 1 else "") for name, each in rows.items()]
 
@@ -112,15 +115,20 @@ def _records(path: Path) -> list[Any]:
 
             return list(pyarrow.parquet.read_table(path).to_pylist())
         text = read_text(path, limits.LIST_BYTES)
-        if path.suffix.lower() != ".json" and not text.lstrip().startswith("["):
+        if re.match(r"\s*\{.*\}\s*\n\s*\{", text) or (path.suffix.lower() != ".json" and text.lstrip()[:1] != "["):
             return [json.loads(line) for line in io.StringIO(text, newline=None) if line.strip()]
         content = json.loads(text)
     except (ValueError, RecursionError, OSError) as error:
-        raise UnreadableTableError(f"{path} cannot be read: {error}.") from None
+        raise InputError(f"{path} cannot be read: {error}.") from None
     if not isinstance(content, dict):
         return content if isinstance(content, list) else []
-    flat = {key: value for key, value in content.items() if not isinstance(value, dict | list)}
-    return [{"image": key, "label": value} for key, value in flat.items()] if flat == content else []
+    if all(isinstance(value, dict) for value in content.values()):
+        return [{"image": key} | value for key, value in content.items()]
+    are_lists = len(content) > 1 and all(isinstance(value, list) for value in content.values())
+    if are_lists and not any(map(names_image, content)):  # the images of each class, or of each split
+        return [{"image": name, "": key} for key, names in content.items() for name in names if isinstance(name, str)]
+    labels = {key: value for key, value in content.items() if names_image(key) or not isinstance(value, dict | list)}
+    return [{"image": key, "label": value} for key, value in labels.items()] if labels == content else []
 
 
 def _from_records(records: list[Any]) -> list[Row]:
@@ -143,8 +151,8 @@ def _text_rows(text: str, path: Path, is_found: Callable[[str], object]) -> list
         return _filled((reader.line_num, [cell.strip() for cell in cells]) for cells in reader)
 
     def score(separator: str | None) -> tuple[int, ...]:
-        rows = [row.cells for row in islice(parted(text[:100_000], separator), _SAMPLE_ROWS)]
-        found = sum(any(map(is_found, cells[:_SAMPLE_ROWS])) for cells in rows)
+        rows = [row.cells for row in parted(text[:100_000], separator)]
+        found = sum(any(map(is_found, cells[:_SAMPLE_ROWS])) for cells in rows[:: len(rows) // _SAMPLE_ROWS + 1])
         named = sum(any(map(names_image, cells)) for cells in rows if len(cells) > 1)
         spaced = separator in (" ", None)
         return found, named if separator else 0, 0 if spaced else sum(len(cells) > 1 for cells in rows)
@@ -154,7 +162,7 @@ def _text_rows(text: str, path: Path, is_found: Callable[[str], object]) -> list
         best = max(scores, key=scores.__getitem__)
         return parted(text, best) if any(scores[best][:2]) else []
     except csv.Error as error:
-        raise UnreadableTableError(f"{path} cannot be read as a table: {error}. Look for an unclosed quote.") from None
+        raise InputError(f"{path} cannot be read as a table: {error}. Look for an unclosed quote.") from None
 
 
 def _spaced(lines: list[str]) -> list[Row]:
