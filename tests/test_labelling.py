@@ -255,13 +255,14 @@ def test_a_class_may_have_a_splits_name(tmp_path):
     [
         {"train_config.json": "{ // no JSON"},
         {"meta/files.csv": PLAIN + "gone.jpg,cat\n"},
+        {"train.txt": "\n".join(SORTED[:3]), "sizes.json": json.dumps({name: [48, 48] for name in SORTED})},
         {"val_errors.txt": "cat/c0.jpg\n"},
         {"attributes.txt": table("{l}/{n}.jpg {l} spotted{odd}\n")},
     ],
 )
 def test_other_files_leave_class_folders_as_they_are(tmp_path, files):
     assert read(lay(tmp_path, SORTED, files)) == PETS
-    assert set(read(tmp_path, "split").values()) == {""}
+    assert set(read(tmp_path, "split").values()) <= {"", "train"}
 
 
 @pytest.mark.parametrize(
@@ -275,6 +276,11 @@ def test_a_word_in_a_lists_name_does_not_hold_every_image_out(tmp_path, name, sp
 def test_a_training_list_is_not_filled_up_from_the_folders(tmp_path):
     lay(tmp_path, SORTED, {"train.txt": "\n".join(SORTED[2:]), "test.txt": SORTED[1]})
     assert listed(tmp_path).left_out == {"images that the lists put in no split": [str(tmp_path / SORTED[0])]}
+
+
+def test_bare_lists_that_overlap_are_no_classes(tmp_path):
+    lay(tmp_path, BATCHES, {"files.txt": "\n".join(FLAT), "blurry.txt": FLAT[0]})
+    assert set(read(tmp_path).values()) == {"batch0", "batch1"}
 
 
 def test_a_lone_folder_is_no_class(tmp_path):

@@ -92,10 +92,11 @@ def _by_split(images: Images, splits: SplitNames) -> dict[str, Images]:
         outer = {"train", "test"} <= set(tops.values()) and len(folders) <= 4
     # Without a training folder, the classes may lie beside the test folder.
     classes_beside = "train" not in tops.values() and any(f[1:] and tops[f[0]] and f[1] in tops for f in folders)
+    has_test_folder = "test" in tops.values() and len(tops) > 2  # beside "control" alone, it is a class
     for folder, paths in rest.items():
         if not (folder and (outer or inner)):
-            is_test = len(folder) == 1 and tops[folder[0]] == "test" and len(tops) > 2  # beside "control", a class
-            add("test", (), paths) if is_test else add("", folder, paths)
+            held_out = tops[folder[0]] if len(folder) == 1 and has_test_folder else ""
+            add(held_out, (), paths) if held_out in ("val", "test") else add("", folder, paths)
             continue
         name, inside = (folder[0], folder[1:]) if outer else (folder[-1], folder[:-1])
         split = split_named(name, splits)

@@ -10,7 +10,7 @@ from kdpipe.data import file_names
 from kdpipe.data.columns import same_partition
 from kdpipe.data.folders import are_batches, are_serial, class_folders, split_folders
 from kdpipe.data.labels import SEVERAL_LABELS, clean_label, spelling_key
-from kdpipe.data.listing import IGNORED, SPLITS, UNLABELED, Entry, Listing
+from kdpipe.data.listing import IGNORED, SPLITS, UNLABELED, Entry, Listing, split_named
 from kdpipe.data.lists import ImageList
 from kdpipe.data.tree import Images
 from kdpipe.errors import InputError, some
@@ -21,6 +21,7 @@ _PRECEDENCE = ("", UNLABELED, *SPLITS, IGNORED)
 """An image that lists put in two splits goes to the later, as a copy would."""
 _CHOOSE = 'Set data.labels_from to "list" or "folders".'
 _NUMBERED_LIST = re.compile(r"(sheet|list|split)[-_ ]?\d*", re.IGNORECASE)
+_LAYOUTS = ("folders", "file_names")
 _MOST_CONFLICTS = 0.05
 _MOST_VARIANTS = 50  # more of one name are different photos that were all called image.jpg
 
@@ -81,12 +82,15 @@ def _with_origins(entries: list[Entry]) -> list[Entry]:
     ]
 
 
-def _labels_by_list(each: ImageList, lists: list[ImageList]) -> list[str]:
-    """Bare lists or sheets such as cat.txt and dog.txt each hold a class."""
-    if any(other.split or other.roles.columns[1:] for other in lists):
+def _classes_of_bare_lists(lists: list[ImageList]) -> list[str]:
+    """Lists or sheets such as cat.txt and dog.txt each hold a class, if they share out the images."""
+    names = [clean_label(each.table.sheet or each.table.path.stem) for each in lists]
+    if len(set(names)) < 2 or are_batches(set(names)) or any(map(_NUMBERED_LIST.fullmatch, names)):
         return []
-    name = each.table.sheet or each.table.path.stem
-    return [] if are_batches({name}) or _NUMBERED_LIST.fullmatch(name) else [clean_label(name)] * len(each.files)
+    if any(each.split or each.roles.columns[1:] for each in lists):
+        return []
+    files = [file for each in lists for file in set(each.files)]
+    return names if len(files) - len(set(files)) < _MOST_CONFLICTS * min(len(each.files) for each in lists) else []
 
 
 class Labelling:
@@ -112,22 +116,27 @@ class Labelling:
         if len(lists) == 1 and lists[0].is_split_guessed:
             lists = [replace(lists[0], split="")]
         stated = [(each, self._stated_labels(each)) for each in lists]
+        if not (self._has_classes or self.data.labels_from in _LAYOUTS) and (names := _classes_of_bare_lists(lists)):
+            stated = [(each, [name] * len(each.files)) for each, name in zip(lists, names, strict=True)]
         # The surest lists come first, and show what the others' labels must look like.
         stated.sort(key=lambda pair: (pair[1] is None, pair[0].split != "train", not pair[0].split))
         for each, labels in stated:
-            self._add(each, self._unstated_labels(each, lists) if labels is None else self._weighed(each, labels))
+            self._add(
+                each, self._unstated_labels(each, len(lists) == 1) if labels is None else self._weighed(each, labels)
+            )
         self.listing.notes += [note.replace("\0", some(files, 3)) for note, files in self._remarks.items()]
         if 2 * len(self._moved) > len(self._listed):
             if self._labels:
-                names = some(each.table.path.name for each in lists)
-                raise InputError(f"The lists split the images in several ways ({names}). Name the one to use.")
+                shown = some(dict.fromkeys(each.table.path.name for each in lists))
+                raise InputError(f"The lists split the images in several ways ({shown}). Name the one to use.")
             listing = Labelling(self.layout, self.data).read([])
             listing.leave_out("lists that split the images in several ways", (each.table.name for each in lists))
             return listing
         if self.layout.problem and not self._labels:
             raise self.layout.problem
         self._refuse_several_rows()
-        self._settle(lists_training=any(each.split == "train" and not each.is_split_guessed for each in lists))
+        named = {split_named(each.table.sheet or each.table.path.stem, self.data.splits) for each in lists}
+        self._settle(lists_training="train" in named and bool(self._labels or named & {"val", "test"}))
         if self.data.columns.group is not False:
             self.listing.entries = _with_origins(self.listing.entries)
         return self.listing
@@ -137,7 +146,7 @@ class Labelling:
         return self.layout.kind == FOLDERS and self._has_classes and not (self._overruled or are_batches(folders))
 
     def _stated_labels(self, each: ImageList) -> list[str] | None:
-        if self.data.labels_from in ("folders", "file_names"):
+        if self.data.labels_from in _LAYOUTS:
             return [""] * len(each.files)
         try:
             return each.roles.stated_labels()
@@ -146,7 +155,7 @@ class Labelling:
             hint = '\nTo use the class folders in its place, set data.labels_from to "folders".'
             raise InputError(f"{error}{hint * (self._are_classes(folders) and len(folders) > 1)}") from None
 
-    def _unstated_labels(self, each: ImageList, lists: list[ImageList]) -> list[str]:
+    def _unstated_labels(self, each: ImageList, is_alone: bool) -> list[str]:
         """For each row of a list whose header does not say where the labels are; nothing if it adds none."""
         roles, placed = each.roles, self.layout.labels(each.files)
         folders = set(placed) - {""}
@@ -170,8 +179,8 @@ class Labelling:
             if not alike and (is_beside_labels or each.split in ("test", UNLABELED)):
                 return []
         labels = roles.only_labels()
-        if not (any(labels) or self._has_classes or each.split in ("test", UNLABELED)):
-            labels = roles.last_resort_labels() if len(lists) == 1 else _labels_by_list(each, lists)
+        if is_alone and not (any(labels) or self._has_classes or each.split in ("test", UNLABELED)):
+            labels = roles.last_resort_labels()
         self._overruled |= any(labels) and (bool(folders) or not self._has_classes)
         return labels if any(labels) else []
 

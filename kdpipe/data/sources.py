@@ -77,7 +77,8 @@ def _list_folder(root: Path, data: Data, skip: frozenset[Path]) -> Listing:
     else:
         listing, used = Labelling(layout, data).read(lists), {each.table.path for each in lists}
         if listing.kind == FOLDERS and listing.entries and not (data.labels_from or data.class_folders):
-            refuse_unread_labels(listing.entries, [file for file in others if file not in used], sidecars)
+            unread = [file for file in others if file not in used and not _NO_LIST.match(file.name)]
+            refuse_unread_labels(listing.entries, unread, sidecars)
         if listing.kind != LIST and data.labels_from == "list":
             raise InputError(f"data.labels_from: no list in {root} labels its images.")
     listing.leave_out(_MASKS, masks)

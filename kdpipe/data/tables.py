@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from kdpipe import limits
+from kdpipe.data.columns import has_usual_name
 from kdpipe.data.listing import SUFFIXES, split_named
 from kdpipe.errors import InputError
 from kdpipe.specs.load import read_text
@@ -122,13 +123,16 @@ def _records(path: Path) -> list[Any]:
         raise InputError(f"{path} cannot be read: {error}.") from None
     if not isinstance(content, dict):
         return content if isinstance(content, list) else []
-    if all(isinstance(value, dict) for value in content.values()):
+    if all(isinstance(value, dict) and any(map(has_usual_name, value)) for value in content.values()):
         return [{"image": key} | value for key, value in content.items()]
     are_lists = len(content) > 1 and all(isinstance(value, list) for value in content.values())
     if are_lists and not any(map(names_image, content)):  # the images of each class, or of each split
         return [{"image": name, "": key} for key, names in content.items() for name in names if isinstance(name, str)]
-    labels = {key: value for key, value in content.items() if names_image(key) or not isinstance(value, dict | list)}
-    return [{"image": key, "label": value} for key, value in labels.items()] if labels == content else []
+    are_labels = all(
+        all(isinstance(tag, str) for tag in value) if isinstance(value, list) else not isinstance(value, dict)
+        for value in content.values()
+    )
+    return [{"image": key, "label": value} for key, value in content.items()] if are_labels else []
 
 
 def _from_records(records: list[Any]) -> list[Row]:
