@@ -283,6 +283,12 @@ def test_bare_lists_that_overlap_are_no_classes(tmp_path):
     assert set(read(tmp_path).values()) == {"batch0", "batch1"}
 
 
+def test_a_list_of_right_paths_needs_no_search_of_its_folder(tmp_path):
+    lay(tmp_path, FLAT, {"labels.csv": PLAIN})
+    (tmp_path / "unrelated").symlink_to(tmp_path)  # a search would refuse the loop
+    assert read(tmp_path / "labels.csv") == PETS
+
+
 def test_a_lone_folder_is_no_class(tmp_path):
     lay(tmp_path, [f"Fotos/{name}" for name in FLAT], {"liste.csv": PLAIN.replace("image,label", "Bild,Befund")})
     assert read(tmp_path) == PETS

@@ -38,12 +38,14 @@ class Finder:
     def _folders(self) -> set[str | None]:
         return {parent for parent, _ in self._index}
 
-    def find(self, cell: str, folder: Path) -> list[str]:
-        """The cell's path from the list's `folder`, or else files whose paths end as it does."""
+    def find(self, cell: str, folder: Path, search: bool = True) -> list[str]:
+        """The cell's path from the list's `folder` or else, with `search`, files whose paths end as it does."""
         if not cell or len(cell) > 1024 or "\0" in cell or max(map(len, _parts(cell))) > 255:
             return []
         if (direct := locate(cell, folder)).is_file():
             return [str(direct)]
+        if not search:
+            return []
         *parents, name = [part for part in _parts(cell) if part not in ("", ".", "..")] or [cell]
         if parents and _FOREIGN.match(cell) and not (parents[-1] in self._folders or split_named(parents[-1])):
             parents = []  # its folders say nothing about ours

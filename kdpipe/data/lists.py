@@ -39,7 +39,7 @@ def read_lists(path: Path, finder: Finder, data: Data, by_chance: bool = False) 
     """One for each of the file's tables that names images. `by_chance` is for a file that the spec did not name."""
     find = cache(partial(finder.find, folder=path.parent))
     lists = []
-    for table in read_tables(path, find):
+    for table in read_tables(path, [cache(partial(find, search=False)), find]):
         head = table.rows[:_SAMPLE_ROWS]
         named = [cell for row in head for cell in row.cells if names_image(cell)]
         # Lists of bare ids are matched against the files themselves.

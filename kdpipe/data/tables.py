@@ -6,7 +6,7 @@ import json
 import re
 import zipfile
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -26,6 +26,7 @@ _PATH_THEN_REST = re.compile(rf'"?(.*?{_EXTENSION})"?(?:\s+(.*))?', re.IGNORECAS
 _NUMBER = re.compile(r"-?\d+(?:[.,]\d+)?")
 _LABEL_STUDIO_KEYS = ("result", "value", "choices", "image")
 _SAMPLE_ROWS = 50
+IsFound = Callable[[str], object]
 
 
 class UnreadableTableError(InputError):
@@ -53,8 +54,8 @@ def names_image(cell: str) -> bool:
     return bool(_IMAGE_NAME.search(cell))
 
 
-def read_tables(path: Path, is_found: Callable[[str], object]) -> list[Table]:
-    """One for each sheet. `is_found` says whether a cell means an image, which shows how a text's cells are parted."""
+def read_tables(path: Path, finders: Sequence[IsFound]) -> list[Table]:
+    """One for each sheet. The first of `finders` to find any image shows how a text's cells are parted."""
     suffix = path.suffix.lower()
     try:
         if suffix in _WORKBOOKS:
@@ -62,7 +63,7 @@ def read_tables(path: Path, is_found: Callable[[str], object]) -> list[Table]:
         elif suffix in (*_JSON, ".parquet"):
             tables = [Table(path, _from_records(_records(path)))]
         else:
-            tables = [Table(path, _text_rows(read_text(path, limits.LIST_BYTES), path, is_found))]
+            tables = [Table(path, _text_rows(read_text(path, limits.LIST_BYTES), path, finders))]
         limits.refuse_over(sum(len(table.rows) for table in tables), limits.IMAGES, f"rows in {path}")
     except InputError as error:
         raise UnreadableTableError(str(error)) from None
@@ -142,7 +143,7 @@ def _from_records(records: list[Any]) -> list[Row]:
     return _filled(enumerate([header, *([as_text(record.get(key)) for key in header] for record in records)]))
 
 
-def _text_rows(text: str, path: Path, is_found: Callable[[str], object]) -> list[Row]:
+def _text_rows(text: str, path: Path, finders: Sequence[IsFound]) -> list[Row]:
     """Parted by whichever separator isolates the most images."""
 
     def parted(content: str, separator: str | None) -> list[Row]:
@@ -154,16 +155,19 @@ def _text_rows(text: str, path: Path, is_found: Callable[[str], object]) -> list
         reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
         return _filled((reader.line_num, [cell.strip() for cell in cells]) for cells in reader)
 
-    def score(separator: str | None) -> tuple[int, ...]:
-        rows = [row.cells for row in parted(text[:100_000], separator)]
+    def score(rows: list[list[str]], separator: str | None, is_found: IsFound) -> tuple[int, ...]:
         found = sum(any(map(is_found, cells[:_SAMPLE_ROWS])) for cells in rows[:: len(rows) // _SAMPLE_ROWS + 1])
         named = sum(any(map(names_image, cells)) for cells in rows if len(cells) > 1)
         spaced = separator in (" ", None)
         return found, named if separator else 0, 0 if spaced else sum(len(cells) > 1 for cells in rows)
 
     try:
-        scores = {separator: score(separator) for separator in (*"\t;,| ", None)}
-        best = max(scores, key=scores.__getitem__)
+        heads = {each: [row.cells for row in parted(text[:100_000], each)] for each in (*"\t;,| ", None)}
+        for is_found in finders:
+            scores = {separator: score(rows, separator, is_found) for separator, rows in heads.items()}
+            best = max(scores, key=scores.__getitem__)
+            if scores[best][0]:
+                break
         return parted(text, best) if any(scores[best][:2]) else []
     except csv.Error as error:
         raise InputError(f"{path} cannot be read as a table: {error}. Look for an unclosed quote.") from None
