@@ -6,13 +6,13 @@ import json
 import re
 import zipfile
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from kdpipe import limits
+from kdpipe.data.columns import has_usual_name
 from kdpipe.data.listing import SUFFIXES, split_named
 from kdpipe.errors import InputError
 from kdpipe.specs.load import read_text
@@ -24,11 +24,13 @@ _EXTENSION = f"(?:{'|'.join(map(re.escape, sorted(SUFFIXES)))})"
 _IMAGE_NAME = re.compile(rf".{_EXTENSION}\Z", re.IGNORECASE)
 _PATH_THEN_REST = re.compile(rf'"?(.*?{_EXTENSION})"?(?:\s+(.*))?', re.IGNORECASE)
 _NUMBER = re.compile(r"-?\d+(?:[.,]\d+)?")
+_LABEL_STUDIO_KEYS = ("result", "value", "choices", "image")
 _SAMPLE_ROWS = 50
+IsFound = Callable[[str], object]
 
 
 class UnreadableTableError(InputError):
-    pass
+    """The file is damaged or too large, so it is not known whether it names images."""
 
 
 class Row(NamedTuple):
@@ -52,22 +54,27 @@ def names_image(cell: str) -> bool:
     return bool(_IMAGE_NAME.search(cell))
 
 
-def read_tables(path: Path, is_found: Callable[[str], object]) -> list[Table]:
-    """One for each sheet. `is_found` says whether a cell means an image, which shows how a text's cells are parted."""
+def read_tables(path: Path, finders: Sequence[IsFound]) -> list[Table]:
+    """One for each sheet. The first of `finders` to find any image shows how a text's cells are parted."""
     suffix = path.suffix.lower()
-    if suffix in _WORKBOOKS:
-        tables = _sheets(path)
-    elif suffix in (*_JSON, ".parquet"):
-        tables = [Table(path, _from_records(_records(path)))]
-    else:
-        tables = [Table(path, _text_rows(read_text(path, limits.LIST_BYTES), path, is_found))]
-    limits.refuse_over(sum(len(table.rows) for table in tables), limits.IMAGES, f"rows in {path}")
+    try:
+        if suffix in _WORKBOOKS:
+            tables = _sheets(path)
+        elif suffix in (*_JSON, ".parquet"):
+            tables = [Table(path, _from_records(_records(path)))]
+        else:
+            tables = [Table(path, _text_rows(read_text(path, limits.LIST_BYTES), path, finders))]
+        limits.refuse_over(sum(len(table.rows) for table in tables), limits.IMAGES, f"rows in {path}")
+    except InputError as error:
+        raise UnreadableTableError(str(error)) from None
     return tables
 
 
 def as_text(cell: object) -> str:
     if isinstance(cell, float) and cell.is_integer():
         return str(int(cell))
+    if isinstance(cell, dict) and (key := next(filter(cell.__contains__, _LABEL_STUDIO_KEYS), None)):
+        return as_text(cell[key])
     if isinstance(cell, list):
         return as_text(cell[0]) if len(cell) == 1 else f"[{', '.join(map(as_text, cell))}]" if cell else ""
     return "" if cell is None else str(cell).strip()
@@ -88,9 +95,7 @@ def _sheets(path: Path) -> list[Table]:
         with python_calamine.CalamineWorkbook.from_path(path) as book:
             sheets = {name: _sheet_cells(book, name, path.suffix.lower() != ".ods") for name in book.sheet_names}
     except (python_calamine.CalamineError, zipfile.BadZipFile, OSError) as error:
-        raise UnreadableTableError(
-            f"{path} cannot be read as a workbook ({error}). Save it again, or as CSV."
-        ) from None
+        raise InputError(f"{path} cannot be read as a workbook ({error}). Save it again, or as CSV.") from None
     rows = {name: _filled(enumerate(([*map(as_text, row)] for row in cells), 1)) for name, cells in sheets.items()}
     return [Table(path, each, name if len(rows) > 1 else "") for name, each in rows.items()]
 
@@ -112,15 +117,23 @@ def _records(path: Path) -> list[Any]:
 
             return list(pyarrow.parquet.read_table(path).to_pylist())
         text = read_text(path, limits.LIST_BYTES)
-        if path.suffix.lower() != ".json" and not text.lstrip().startswith("["):
+        if re.match(r"\s*\{.*\}\s*\n\s*\{", text) or (path.suffix.lower() != ".json" and text.lstrip()[:1] != "["):
             return [json.loads(line) for line in io.StringIO(text, newline=None) if line.strip()]
         content = json.loads(text)
     except (ValueError, RecursionError, OSError) as error:
-        raise UnreadableTableError(f"{path} cannot be read: {error}.") from None
+        raise InputError(f"{path} cannot be read: {error}.") from None
     if not isinstance(content, dict):
         return content if isinstance(content, list) else []
-    flat = {key: value for key, value in content.items() if not isinstance(value, dict | list)}
-    return [{"image": key, "label": value} for key, value in flat.items()] if flat == content else []
+    if all(isinstance(value, dict) and any(map(has_usual_name, value)) for value in content.values()):
+        return [{"image": key} | value for key, value in content.items()]
+    are_lists = len(content) > 1 and all(isinstance(value, list) for value in content.values())
+    if are_lists and not any(map(names_image, content)):  # the images of each class, or of each split
+        return [{"image": name, "": key} for key, names in content.items() for name in names if isinstance(name, str)]
+    are_labels = all(
+        all(isinstance(tag, str) for tag in value) if isinstance(value, list) else not isinstance(value, dict)
+        for value in content.values()
+    )
+    return [{"image": key, "label": value} for key, value in content.items()] if are_labels else []
 
 
 def _from_records(records: list[Any]) -> list[Row]:
@@ -130,7 +143,7 @@ def _from_records(records: list[Any]) -> list[Row]:
     return _filled(enumerate([header, *([as_text(record.get(key)) for key in header] for record in records)]))
 
 
-def _text_rows(text: str, path: Path, is_found: Callable[[str], object]) -> list[Row]:
+def _text_rows(text: str, path: Path, finders: Sequence[IsFound]) -> list[Row]:
     """Parted by whichever separator isolates the most images."""
 
     def parted(content: str, separator: str | None) -> list[Row]:
@@ -142,19 +155,22 @@ def _text_rows(text: str, path: Path, is_found: Callable[[str], object]) -> list
         reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
         return _filled((reader.line_num, [cell.strip() for cell in cells]) for cells in reader)
 
-    def score(separator: str | None) -> tuple[int, ...]:
-        rows = [row.cells for row in islice(parted(text[:100_000], separator), _SAMPLE_ROWS)]
-        found = sum(any(map(is_found, cells[:_SAMPLE_ROWS])) for cells in rows)
+    def score(rows: list[list[str]], separator: str | None, is_found: IsFound) -> tuple[int, ...]:
+        found = sum(any(map(is_found, cells[:_SAMPLE_ROWS])) for cells in rows[:: len(rows) // _SAMPLE_ROWS + 1])
         named = sum(any(map(names_image, cells)) for cells in rows if len(cells) > 1)
         spaced = separator in (" ", None)
         return found, named if separator else 0, 0 if spaced else sum(len(cells) > 1 for cells in rows)
 
     try:
-        scores = {separator: score(separator) for separator in (*"\t;,| ", None)}
-        best = max(scores, key=scores.__getitem__)
+        heads = {each: [row.cells for row in parted(text[:100_000], each)] for each in (*"\t;,| ", None)}
+        for is_found in finders:
+            scores = {separator: score(rows, separator, is_found) for separator, rows in heads.items()}
+            best = max(scores, key=scores.__getitem__)
+            if scores[best][0]:
+                break
         return parted(text, best) if any(scores[best][:2]) else []
     except csv.Error as error:
-        raise UnreadableTableError(f"{path} cannot be read as a table: {error}. Look for an unclosed quote.") from None
+        raise InputError(f"{path} cannot be read as a table: {error}. Look for an unclosed quote.") from None
 
 
 def _spaced(lines: list[str]) -> list[Row]:
