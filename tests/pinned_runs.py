@@ -61,8 +61,8 @@ def method(name, **settings):
 def data_free(name, until="distill", student="lenet5_half", **more):
     """An epoch has 120 rounds, so the rates are low enough for rounding not to build up."""
     teacher = WEIGHTS | {"classes": CLASSES, "image_size": 8, "mean": [0.4] * 3, "std": [0.2] * 3}
-    distill = {"method": name, "epochs": 1, "batch_size": 4, "generator_width": 4, "generator_lr": 1e-5, "replays": 1}
-    distill |= {"optimizer": "sgd", "lr": 1e-3}
+    distill = {"method": name, "epochs": 1, "batch_size": 4, "generator_width": 4, "generator_lr": 3e-6, "replays": 1}
+    distill |= {"optimizer": "sgd", "lr": 1e-4}
     return Run({"teacher": teacher, "student": {"model": student}, "distill": distill, **more}, until)
 
 

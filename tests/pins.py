@@ -31,8 +31,8 @@ MACHINE_SETTINGS = {"processor", "onnxruntime"}
 PINNED_BY_VALUES = ("resolve", "augment")
 
 TOLERANCE, LEAST_DIFFERENCE = 1e-3, 1e-5
-# A last bit that differs in a float can move an integer by a whole step.
-ROUNDED_TOLERANCE, ROUNDED_STAGES = 2e-2, ("quantize", "bundle", "report", "generated")
+# A last bit that differs in a float can move an integer by a whole step, and the shortest data-free run has 120 rounds.
+LOOSE_TOLERANCE, LOOSE_STAGES = 2e-2, ("quantize", "bundle", "report", "generated")
 
 
 def flattened(value, path=""):
@@ -154,8 +154,8 @@ def is_close(old, new, tolerance):
 
 def changed_results(stage_id, old, new):
     """A new fact is no change, since code must cope with older stores that lack it."""
-    is_rounded = stage_id.startswith(ROUNDED_STAGES) or old["result"].get("packed")
-    tolerance = ROUNDED_TOLERANCE if is_rounded else TOLERANCE
+    is_loose = stage_id.startswith(LOOSE_STAGES) or old["result"].get("packed") or "samples.npz.pixels" in old["result"]
+    tolerance = LOOSE_TOLERANCE if is_loose else TOLERANCE
     return [
         f"{path}: {value} -> {new['result'].get(path)}"
         for path, value in old["result"].items()
