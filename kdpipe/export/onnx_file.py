@@ -1,6 +1,5 @@
 """Writes a network as one self-contained ONNX file, and checks the file itself."""
 
-import io
 import json
 import math
 import warnings
@@ -14,7 +13,8 @@ import torch
 from torch import Tensor, nn
 
 from kdpipe.device.predict import Classifier
-from kdpipe.errors import KdpipeError
+from kdpipe.export.tracing import ExportError as ExportError
+from kdpipe.export.tracing import trace as trace
 from kdpipe.files import Json
 from kdpipe.job import Array
 from kdpipe.models.folding import folded
@@ -22,10 +22,6 @@ from kdpipe.models.network import Network
 from kdpipe.specs.catalog import architecture
 
 _NEWEST_IR = 9  # of ONNX Runtime 1.15
-
-
-class ExportError(KdpipeError):
-    pass
 
 
 @dataclass(frozen=True)
@@ -54,31 +50,6 @@ class _Delivered(nn.Module):
     def forward(self, image: Tensor) -> tuple[Tensor, Tensor]:
         logits = self.network(image if self.planar else image.permute(0, 3, 1, 2).float())
         return logits, (logits / self.temperature).softmax(1)
-
-
-def trace(module: nn.Module, example: Tensor, outputs: list[str], opset: int = 17, any_batch: bool = True) -> bytes:
-    # The TorchScript exporter is many times faster than the default one, and honours old opsets.
-    content, fast_path = io.BytesIO(), torch.backends.mha.get_fastpath_enabled()
-    torch.backends.mha.set_fastpath_enabled(False)  # attention's fused operator has no ONNX form
-    try:
-        with warnings.catch_warnings(action="ignore"), torch.no_grad():
-            torch.onnx.export(
-                module.eval(),
-                (example,),
-                content,  # type: ignore[arg-type]
-                input_names=["image"],
-                output_names=outputs,
-                opset_version=opset,
-                dynamic_axes={name: {0: "batch"} for name in ["image", *outputs]} if any_batch else None,
-                dynamo=False,
-            )
-    except (RuntimeError, TypeError, ValueError) as error:
-        raise ExportError(
-            f"it cannot be exported at opset {opset}: {str(error).strip().splitlines()[0][:300]}"
-        ) from error
-    finally:
-        torch.backends.mha.set_fastpath_enabled(fast_path)
-    return content.getvalue()
 
 
 def export(network: Network, interface: Interface, temperature: float = 1.0, fold: bool = True) -> bytes:
