@@ -13,8 +13,12 @@ import pytest
 from PIL import Image
 
 from kdpipe.job import Job
-from kdpipe.pipeline.builder import Builder, request_for
-from kdpipe.pipeline.command import Command
+from kdpipe.pipeline.builder import Builder
+from kdpipe.pipeline.request import Request
+from kdpipe.record import Built, from_json, to_json
+from kdpipe.facts.models import Blueprint
+from kdpipe.facts.training import NetworkFacts
+from kdpipe.driver.command import Command
 from kdpipe.pipeline.display import Display
 from kdpipe.pipeline.store import Store
 from kdpipe.pipeline.worker import job_for
@@ -100,16 +104,28 @@ def is_alive(process):
         return False
 
 
-def graph_of(spec):
+def run_of(spec):
     planned = Command(load(spec), Builder(Store(spec.parent / ".kdpipe"), [], Display(quiet=True)))
     planned.plan()
-    return planned.runs[0].graph
+    return planned.runs[0]
 
 
 def job_of(spec, name, folder):
     """A planned stage's job, to be run in this process."""
-    graph, store = graph_of(spec), Store(spec.parent / ".kdpipe")
-    return job_for(json.loads(json.dumps(request_for(graph.stages[name], store, graph.inputs.files))), folder)
+    run = run_of(spec)
+    sent = json.dumps(to_json(Request.of(run.stages[name], run.store.root, run.files.paths)))
+    return job_for(from_json(Request, json.loads(sent)), folder)
+
+
+def bare_job(folder=Path(), **more):
+    return Job(folder, folder, None, None, **more)
+
+
+def saved_network(folder):
+    """The network in a stage's folder."""
+    from kdpipe.models.build import load
+
+    return load(Built(folder, NetworkFacts), bare_job())
 
 
 def weights_after_a_stop(task, spec, folder):
@@ -118,7 +134,7 @@ def weights_after_a_stop(task, spec, folder):
     first.progress = lambda label, done, total: done > total // 2 and first.stopping.set()
     with pytest.raises(KeyboardInterrupt):
         task(first)
-    assert task(job_of(spec, "distill", folder))["resumed_at_step"] > 0
+    assert task(job_of(spec, "distill", folder)).resumed_at_step > 0
     return (folder / "out/model.safetensors").read_bytes()
 
 
@@ -146,6 +162,5 @@ def wait_for(condition, seconds=120):
 def network(model, side=24, seed=0):
     """A fresh built-in one, of three classes."""
     from kdpipe.models.build import build
-    from kdpipe.models.network import Blueprint
 
-    return build(Blueprint(model, 3, 3, [side, side], [0.5], [0.3]), Job(Path(), Path()), seed=seed)
+    return build(Blueprint(model, 3, 3, [side, side], [0.5], [0.3]), bare_job(), seed=seed)

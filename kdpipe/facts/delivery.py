@@ -66,6 +66,8 @@ class Int8Search(Record):
     accurate: bool
     recipe: str | None = None
     loss: float = field(default=1.0, metadata=ALWAYS)
+    top1: float | None = None
+    divergence: float | None = None
     tried: list[Int8Trial] = field(default_factory=list)
     error: str | None = None
 

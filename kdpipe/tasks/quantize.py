@@ -77,7 +77,9 @@ class Search:
             if not self.tried:
                 return None, Int8Search(accurate=False, error=str(error))
         best = self._best()
-        return self._content(best), Int8Search(self._is_accurate(best), best.recipe, best.loss, self.tried)
+        return self._content(best), Int8Search(
+            self._is_accurate(best), best.recipe, best.loss, best.top1, best.divergence, self.tried
+        )
 
     def _rounds(self) -> Iterator[None]:
         """From the quickest to try, which are also the fastest to run, to the dearest."""
