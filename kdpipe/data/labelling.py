@@ -268,8 +268,8 @@ class Labelling:
             stands = (
                 listing.kind != LIST or self._renamed or (not listed and spelling_key(entry.label) in self._vocabulary)
             )
-            own = self._renamed.get(entry.label, entry.label) if stands and entry.split != UNLABELED else ""
-            labels = list(self._labels.get(key) or filter(None, [own]))
+            placed_label = self._renamed.get(entry.label, entry.label) if stands and entry.split != UNLABELED else ""
+            labels = list(self._labels.get(key) or filter(None, [placed_label]))
             is_needed = labels and listing.kind == LIST  # if it is missing, it is reported as unreadable
             if entry.split == IGNORED:
                 listing.leave_out("images that data.splits ignores", [entry.path])

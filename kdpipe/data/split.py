@@ -151,10 +151,10 @@ def _reach_every_split(placed: Array, draw: Array, clusters: Array, labels: Arra
     held = np.zeros((labels.max() + 1, DROPPED), int)
     np.add.at(held, (pairs[0], placed[pairs[1]]), 1)
     for split in wanted:
-        for label, own in zip(np.unique(labels), members, strict=True):
+        for label, candidates in zip(np.unique(labels), members, strict=True):
             if held[label, split]:
                 continue
-            for cluster in own[np.argsort(draw[own] * (-1 if split == VAL else 1), kind="stable")]:
+            for cluster in candidates[np.argsort(draw[candidates] * (-1 if split == VAL else 1), kind="stable")]:
                 classes = pairs[0][pairs[1] == cluster]
                 if split == TRAIN or (held[classes, placed[cluster]] > 1).all():
                     held[classes, placed[cluster]] -= 1

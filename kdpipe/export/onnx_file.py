@@ -10,7 +10,7 @@ import onnx
 import torch
 from torch import Tensor, nn
 
-from kdpipe.export.formats import Deliverable
+from kdpipe.export.deliverable import Deliverable
 from kdpipe.export.tracing import ExportError, trace
 from kdpipe.job import Array
 from kdpipe.models.folding import folded

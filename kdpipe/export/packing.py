@@ -34,10 +34,10 @@ def packed(content: bytes) -> bytes:
         shifts, table = np.arange(0, 8, _BITS[levels]), f"unpacking.{levels}"
         constants[table] = (((np.arange(256)[:, None] >> shifts) % 2 ** _BITS[levels]) - levels).astype(np.float32)
         grouped = np.resize(codes + levels, (-(-codes.size // len(shifts)), len(shifts)))
-        own = {"bytes": (grouped << shifts).sum(1).astype(np.uint8), "scale": scale}
-        own |= {key: np.array(value, np.int64) for key, value in {"flat": [-1], "start": [0]}.items()}
-        own |= {"end": np.array([weight.size], np.int64), "shape": np.array(weight.shape, np.int64)}
-        constants |= {f"{name}.{key}": value for key, value in own.items()}
+        parts = {"bytes": (grouped << shifts).sum(1).astype(np.uint8), "scale": scale}
+        parts |= {key: np.array(value, np.int64) for key, value in {"flat": [-1], "start": [0]}.items()}
+        parts |= {"end": np.array([weight.size], np.int64), "shape": np.array(weight.shape, np.int64)}
+        constants |= {f"{name}.{key}": value for key, value in parts.items()}
         nodes += [
             helper.make_node("Cast", [f"{name}.bytes"], [f"{name}.0"], to=onnx.TensorProto.INT32),
             helper.make_node("Gather", [table, f"{name}.0"], [f"{name}.1"]),

@@ -83,7 +83,8 @@ def remarks(
             said.append(
                 "The teacher is no better than the baseline, so it has little to teach. Try a stronger teacher."
             )
-    said.append(f"Delivered {delivered.precision}. {delivered.why}")
+    verb = "Delivered" if all(gate.passed for gate in delivered.gates) else "The rejected file is"
+    said.append(f"{verb} {delivered.precision}. {delivered.why}")
     if not latency.quiet and not delivered.on_device:
         said.append("The machine was busy, so latencies may be too high. Measure again with --force latency.")
     return said

@@ -62,13 +62,22 @@ class ModelKind:
     is_file: bool = False
     """Whether the name is a path, which a key replaces by the file's digest."""
     is_code: bool = False
+    has_layers: bool = True
+    """Whether it has feature maps and gradients, and not outputs alone."""
     teacher_source: str = ""
-    """For a model that comes with its weights and gives outputs only: its module in kdpipe.teachers."""
+    """For a model that comes with its weights and can only teach: its module in kdpipe.teachers."""
 
 
 MODEL_KINDS = [
     ModelKind("(timm|torchvision):.*", "models.published:build", is_published=True, is_for_photos=True),
-    ModelKind(r"(?i).*\.onnx", "models.onnx_model:build", is_for_photos=True, is_file=True, teacher_source="onnx"),
+    ModelKind(
+        r"(?i).*\.onnx",
+        "models.onnx_model:build",
+        is_for_photos=True,
+        is_file=True,
+        has_layers=False,
+        teacher_source="onnx",
+    ),
     ModelKind(USER_CODE.pattern, "models.user_file:build", is_file=True, is_code=True),
     ModelKind(_BUILTIN.pattern, "models.builtin:build"),
 ]

@@ -50,15 +50,18 @@ def _existing_file(text: str, info: ValidationInfo) -> str:
     return path
 
 
+def _with_library(name: str) -> str:
+    return re.sub(r"\A(timm:)?hf[-_]hub:", f"timm:{HUB}", name)
+
+
 def model_name(name: str, info: ValidationInfo) -> str:
-    name = re.sub(r"\A(timm:)?hf[-_]hub:", f"timm:{HUB}", name)
-    kind = model_kind(name)
+    kind = model_kind(name := _with_library(name))
     return _user_code(name, info) if kind.is_code else _existing_file(name, info) if kind.is_file else name
 
 
 def trainable_model(name: str, info: ValidationInfo) -> str:
-    if name.lower().endswith(".onnx"):
-        raise ValueError("An ONNX file can be a teacher, but cannot be trained.")
+    if model_kind(name := _with_library(name)).teacher_source:
+        raise ValueError(f"{name} can be a teacher, but cannot be trained.")
     return model_name(name, info)
 
 

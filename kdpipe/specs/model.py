@@ -82,8 +82,11 @@ class Teacher(Training):
 
     @property
     def has_layers(self) -> bool:
-        """Whether it has feature maps and gradients, and not outputs alone."""
-        return not (self.model and model_kind(self.model).teacher_source)
+        return not self.model or model_kind(self.model).has_layers
+
+    @property
+    def _brings_weights(self) -> bool:
+        return bool(self.model and model_kind(self.model).teacher_source)
 
     @property
     def source(self) -> str:
@@ -92,7 +95,7 @@ class Teacher(Training):
 
     @property
     def origin(self) -> Literal["weights", "pretrained", "trained"]:
-        if self.weights or not self.has_layers:
+        if self.weights or self._brings_weights:
             return "weights"
         published = (not self.model or is_published(self.model)) and not self.epochs and not self.data
         return "pretrained" if (published if self.pretrained is None else self.pretrained) else "trained"
@@ -100,7 +103,7 @@ class Teacher(Training):
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         origins = [name for name in ("epochs", "pretrained", "weights") if getattr(self, name)]
-        if len(origins) + (not self.has_layers) > 1:
+        if len(origins) + self._brings_weights > 1:
             raise ValueError("Give one origin: epochs, pretrained, weights or an ONNX file. To adapt it, use finetune.")
         if self.pretrained and self.model and not is_published(self.model):
             raise ValueError("Only timm: and torchvision: models can be pretrained.")

@@ -4,7 +4,8 @@ from functools import partial
 
 from kdpipe.device.predict import Classifier, hardware
 from kdpipe.export import bundle, quantizer
-from kdpipe.export.formats import Deliverable, format_named
+from kdpipe.export.deliverable import Deliverable
+from kdpipe.export.formats import format_named
 from kdpipe.facts.delivery import Candidate, Timing
 from kdpipe.facts.models import ModelRequest
 from kdpipe.job import Job

@@ -11,7 +11,8 @@ from kdpipe.data.images import Images
 from kdpipe.device import predict
 from kdpipe.errors import KdpipeError
 from kdpipe.export import onnx_file, scoring
-from kdpipe.export.formats import Deliverable, format_named
+from kdpipe.export.deliverable import Deliverable
+from kdpipe.export.formats import format_named
 from kdpipe.export.tracing import ExportError, trace
 from kdpipe.facts.delivery import LatencyFacts, Timing
 from kdpipe.job import Job

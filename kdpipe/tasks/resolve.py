@@ -13,7 +13,8 @@ import torch
 from kdpipe.data.batch import Batch
 from kdpipe.data.views import Views
 from kdpipe.errors import InputError
-from kdpipe.export.formats import Deliverable, format_named
+from kdpipe.export.deliverable import Deliverable
+from kdpipe.export.formats import format_named
 from kdpipe.export.scoring import check_parity
 from kdpipe.export.tracing import ExportError
 from kdpipe.facts.delivery import Interface

@@ -3,6 +3,7 @@
 import importlib
 from abc import ABC, abstractmethod
 
+from kdpipe.data.labels import spelling_key
 from kdpipe.facts.data import DataFacts
 from kdpipe.facts.models import ModelFacts
 from kdpipe.facts.training import NetworkFacts
@@ -40,8 +41,10 @@ class Source(ABC):
 
 
 def by_name(outputs: list[str], classes: list[str]) -> list[int] | None:
-    numbers = {name: number for number, name in enumerate(outputs)}
-    return [numbers[name] for name in classes] if numbers.keys() >= set(classes) else None
+    """Spelt exactly so if it can be, since an alphabet's capitals are classes of their own."""
+    numbers = {spell(name): number for spell in (spelling_key, str) for number, name in enumerate(outputs)}
+    found = [numbers.get(name, numbers.get(spelling_key(name), -1)) for name in classes]
+    return None if -1 in found else found
 
 
 def source_of(teacher: Teacher) -> Source:

@@ -24,9 +24,9 @@ def fit_head(
     sums, products = torch.zeros(classes, width, dtype=torch.float64), torch.zeros(width, width, dtype=torch.float64)
     for features in views:
         for start in range(0, len(labels), _CHUNK):
-            own = torch.from_numpy(labels[start : start + _CHUNK])
-            block = torch.from_numpy(np.array(features[start : start + len(own)], np.float64))
-            sums.index_add_(0, own, block)
+            part = torch.from_numpy(labels[start : start + _CHUNK])
+            block = torch.from_numpy(np.array(features[start : start + len(part)], np.float64))
+            sums.index_add_(0, part, block)
             products += block.T @ block
     counts = torch.from_numpy(np.bincount(labels, minlength=classes) * len(views))[:, None]
     means = sums / counts

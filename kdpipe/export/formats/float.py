@@ -2,7 +2,8 @@
 
 from kdpipe.device.predict import Classifier
 from kdpipe.export import onnx_file
-from kdpipe.export.formats import Deliverable, Format
+from kdpipe.export.deliverable import Deliverable
+from kdpipe.export.formats import Format
 from kdpipe.export.packing import packed
 
 

@@ -4,7 +4,7 @@ import warnings
 
 import onnx
 
-from kdpipe.export.formats import Deliverable
+from kdpipe.export.deliverable import Deliverable
 from kdpipe.export.formats.float import Onnx
 from kdpipe.export.onnx_file import converted
 
