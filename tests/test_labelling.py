@@ -435,3 +435,12 @@ def test_a_split_column_never_sends_data_test_to_training(session, tmp_path, col
     other = shard(tmp_path / "b/more.parquet", [0, 1] * 2, start=50, split=column)
     found = session.inspect(main, {"data.test": str(other)})
     assert (found["counts"]["test"], found["images"]["train"] + found["images"]["val"]) == (tested, 12)
+
+
+def test_names_that_cut_across_class_folders_are_not_outvoted(tmp_path):
+    names = table("{odd}/{l}.{i}.jpg\n").replace("0/", "anna/").replace("1/", "ben/").splitlines()
+    with pytest.raises(InputError, match=r"names group them otherwise \(cat, dog\)"):
+        listed(lay(tmp_path / "pets", names))
+    assert set(read(tmp_path / "pets", labels_from="file_names").values()) == {"cat", "dog"}
+    views = [name.replace("cat", "left").replace("dog", "right") for name in names]
+    assert set(read(lay(tmp_path / "views", views)).values()) == {"anna", "ben"}

@@ -171,3 +171,12 @@ def test_several_fixed_cameras_lose_no_frames(session, tmp_path, cameras):
     found = session.inspect(tmp_path)
     assert (found["leaks"], sum(found["images"].values())) == ([], 10 * cameras)
     assert min(found["counts"]["train"]) >= 2 * cameras
+
+
+def test_a_picture_that_was_turned_inside_its_wide_frame_is_found():
+    originals = [picture("red", seed, 160).crop((0, 0, 160, 120)) for seed in range(100)]
+    images = originals + [image.rotate(90) for image in originals]
+    thumbnails = np.stack([similar.thumbnail(np.asarray(image)) for image in images])
+    links = similar.find_links(np.arange(200), thumbnails, similar.BURST, 4 / 3)
+    assert set((links.second - links.first)[links.turned]) == {100}
+    assert len(set(links.first[links.turned])) >= 95

@@ -35,7 +35,8 @@ def thumbnail(pixels: Array) -> Array:
     return np.asarray(image.resize(THUMBNAIL[:2], Image.Resampling.BILINEAR).convert("RGB"))
 
 
-def find_links(hashes: Array, thumbnails: Array, loosest: int) -> Links:
+def find_links(hashes: Array, thumbnails: Array, loosest: int, aspect: float = 1) -> Links:
+    """`aspect` is the images' usual width over their height."""
     _, distinct, inverse = np.unique(hashes, return_index=True, return_inverse=True)
     repeats = np.flatnonzero(distinct[inverse] != np.arange(len(hashes)))
     signatures = np.concatenate([_unit(_blurred(thumbnails[rows])[:, ::2, ::2]) for rows in _chunks(distinct)])
@@ -46,7 +47,8 @@ def find_links(hashes: Array, thumbnails: Array, loosest: int) -> Links:
     level = np.concatenate(levels)
     alike = level <= loosest
     identical = (repeats, distinct[inverse][repeats], np.full(len(repeats), IDENTICAL))
-    pairs = distinct[turned_copies(thumbnails, distinct, any_angle=loosest == BURST)]
+    aspects = (1, aspect) if 1.1 < max(aspect, 1 / aspect) < 2.5 else (1,)
+    pairs = distinct[np.hstack([turned_copies(thumbnails, distinct, loosest == BURST, each) for each in aspects])]
     turned = (*pairs, np.full(pairs.shape[1], COPY))
     parts = zip(identical, (first[alike], second[alike], level[alike]), turned, strict=True)
     first, second, level = map(np.concatenate, parts)

@@ -11,7 +11,7 @@ from kdpipe.data.labelling import FOLDERS, LIST, Labelling, Layout
 from kdpipe.data.listing import SUFFIXES, Entry, Listing, split_named
 from kdpipe.data.lists import ImageList, read_lists
 from kdpipe.data.masks import take_masks
-from kdpipe.data.rivals import refuse_unread_labels
+from kdpipe.data.rivals import refuse_labels_in_names, refuse_unread_labels
 from kdpipe.data.tables import TABLE_SUFFIXES, UnreadableTableError
 from kdpipe.data.tree import Tree, stem, walk
 from kdpipe.errors import InputError
@@ -79,6 +79,7 @@ def _list_folder(root: Path, data: Data, skip: frozenset[Path]) -> Listing:
         if listing.kind == FOLDERS and listing.entries and not (data.labels_from or data.class_folders):
             unread = [file for file in others if file not in used and not _NO_LIST.match(file.name)]
             refuse_unread_labels(listing.entries, unread, sidecars)
+            refuse_labels_in_names([] if lists else listing.entries)
         if listing.kind != LIST and data.labels_from == "list":
             raise InputError(f"data.labels_from: no list in {root} labels its images.")
     listing.leave_out(_MASKS, masks)

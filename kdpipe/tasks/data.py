@@ -81,7 +81,8 @@ def _build(job: Job[DataSettings, object], held_out: Built[DataFacts] | None) ->
     thumbnails = _thumbnails(records, positions, job.scratch / "thumbnails.npy", job)
     # Distinct tiny pictures, such as two handwritten ones, are as alike as the frames of a burst.
     loosest = similar.BURST if max(sizes.median) > TINY_SIDE else similar.COPY
-    links = similar.find_links(hashes, thumbnails, loosest)
+    height, width = shape[:2] if settings.aspect else sizes.median
+    links = similar.find_links(hashes, thumbnails, loosest, width / height)
     catalogue = split.Catalogue(
         hashes, areas[positions], labels, split.group_numbers([item.group for item in items]), links
     )

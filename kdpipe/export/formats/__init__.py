@@ -5,10 +5,7 @@ from abc import ABC, abstractmethod
 from typing import Protocol
 
 from kdpipe.export.deliverable import Deliverable
-from kdpipe.facts.delivery import Interface
 from kdpipe.job import Array
-from kdpipe.models.network import Network
-from kdpipe.record import Record
 
 
 class Runtime(Protocol):
