@@ -1,4 +1,5 @@
 import json
+import os
 import shutil
 
 import numpy as np
@@ -31,7 +32,7 @@ def folder(finished, tmp_path_factory):
 
 def write(folder, method="data_free", weights="teacher.safetensors", **more):
     spec = {"teacher": {"model": "cifar_resnet8", "weights": weights, "classes": ["blue", "green", "red"]}}
-    spec["distill"] = {"method": method, "epochs": 1, "batch_size": 8, "generator_width": 4, "replays": 2}
+    spec["distill"] = {"method": method, "epochs": 1, "batch_size": 16, "generator_width": 4, "replays": 2}
     spec |= {"student": {"model": "lenet5_half"}, "export": {"int8": False}} | more
     (folder / "spec.json").write_text(json.dumps(spec))
     return folder / "spec.json"
@@ -60,8 +61,9 @@ def test_no_training_image_is_opened_and_test_images_only_score(session, folder,
     )
     from helpers import command
 
-    spec = write(folder, data={"path": "photos"}, gates={"min_accuracy": 0.6})
-    done = command("run", spec, "--json", "--force=distill", cwd=folder, env={"PYTHONPATH": str(tmp_path)})
+    spec = write(folder, data={"path": "photos"}, gates={"min_accuracy": 0.8})
+    paths = os.pathsep.join(filter(None, [str(tmp_path), os.environ.get("PYTHONPATH")]))
+    done = command("run", spec, "--json", "--force=distill", cwd=folder, env={"PYTHONPATH": paths})
     result, opened = json.loads(done.stdout), (tmp_path / "opened").read_text()
     assert "photos/test/" in opened and "photos/train/" not in opened
     assert (result["status"], result["images"]["test"], result["accuracy"]["teacher"] > 0.9) == ("ok", 30, True)

@@ -69,7 +69,7 @@ def assembled(session, folder, tmp_path, distill, **changes):
 def test_it_learns_resumes_exactly_and_exports_the_student_alone(session, shared, tmp_path, case):
     spec = spec_for(shared, **CASES[case])
     result = session.run(spec, until="export")
-    assert ran(result) is not None
+    assert {"distill", "export"} <= ran(result) and "teacher" not in ran(result)
     weights = built(shared, result, "distill") / "model.safetensors"
     assert weights_after_a_stop(student.train, spec, tmp_path) == weights.read_bytes()
     assert facts_of(shared, result, "export")["files"]["float"]["top1"] > 0.7
