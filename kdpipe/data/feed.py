@@ -75,10 +75,8 @@ class Feed:
         weight = len(rows) * self.team.size / self.batch_size
         backdrop = None
         if self._backdrop_rows is not None:
-            random, mine = (
-                np.random.default_rng([self.seed, epoch, step, 1]),
-                slice(self.team.rank, None, self.team.size),
-            )
+            random = np.random.default_rng([self.seed, epoch, step, 1])
+            mine = slice(self.team.rank, None, self.team.size)
             shares = _MOST_BACKDROP * random.random((self.batch_size, 1, 1, 1), np.float32)
             backdrop = Views(self._pixels(random.choice(self._backdrop_rows, self.batch_size)[mine])), shares[mine]
         return Batch(rows, numbers, views, self.images.labels[rows], self.device, weight, backdrop)

@@ -53,10 +53,8 @@ class Images:
         if is_labelled.all():
             return self._records[0].read(positions)
         pixels = np.empty((len(positions), *self.shape), np.uint8)
-        pixels[is_labelled], pixels[~is_labelled] = (
-            self._records[0].read(positions[is_labelled]),
-            self._records[1].read(positions[~is_labelled]),
-        )
+        pixels[is_labelled] = self._records[0].read(positions[is_labelled])
+        pixels[~is_labelled] = self._records[1].read(positions[~is_labelled])
         return pixels
 
     def first(self, count: int) -> "Images":

@@ -36,13 +36,11 @@ class Run:
         until: str | None,
         force: Sequence[str],
     ) -> None:
-        self.spec, self.outputs, self.builder, self.store, self.files = (
-            spec,
-            Outputs(out),
-            builder,
-            builder.store,
-            files,
-        )
+        self.spec = spec
+        self.outputs = Outputs(out)
+        self.builder = builder
+        self.store = builder.store
+        self.files = files
         self.until, self.force, self.result, self._begin = until, set(force), Result("ok", name), begin
         self.stages: dict[str, AnyStage] = {}
         self.remarks = Remarks()
@@ -127,11 +125,9 @@ class Run:
 
     def close(self) -> None:
         result = self.result
-        result.stages, result.recipe, result.images = (
-            list(self.states.values()),
-            self.remarks.recipe,
-            self.remarks.images,
-        )
+        result.stages = list(self.states.values())
+        result.recipe = self.remarks.recipe
+        result.images = self.remarks.images
         result.details.setdefault("considered", self.remarks.considered)
         result.notes = [*self.remarks.notes, *result.notes]
 

@@ -53,21 +53,19 @@ class Candidate(Record):
     """The megabytes and the timing of each precision."""
 
 
-class Int8Trial(Record):
-    recipe: str
-    sha256: str
-    size_mb: float
-    top1: float
-    loss: float
-    divergence: float
-
-
-class Int8Search(Record):
-    accurate: bool
-    recipe: str | None = None
+class Int8Trial(Record, kw_only=True):
+    recipe: str = ""
+    sha256: str = ""
+    size_mb: float = 0.0
+    top1: float = field(default=0.0, metadata=ALWAYS)
     loss: float = field(default=1.0, metadata=ALWAYS)
-    top1: float | None = None
-    divergence: float | None = None
+    divergence: float = field(default=0.0, metadata=ALWAYS)
+
+
+class Int8Search(Int8Trial, kw_only=True):
+    """The best trial, if there is any."""
+
+    accurate: bool
     tried: list[Int8Trial] = field(default_factory=list)
     error: str | None = None
 

@@ -3,7 +3,7 @@
 from dataclasses import field, replace
 
 from kdpipe.facts.data import Noted
-from kdpipe.record import ALWAYS, Record, to_json
+from kdpipe.record import ALWAYS, UNHASHED, Record, to_json
 
 
 class Hardware(Record):
@@ -73,6 +73,8 @@ class ModelRequest(Record, kw_only=True):
     like_teacher: bool = False
     """Whether it takes from the first teacher what is not given here."""
     label_kind: str = "single"
+    last_seen: dict[str, str] = field(default_factory=dict, metadata=UNHASHED)
+    """Its published files' digests, in case the library's cache has been cleared."""
 
 
 class ModelFacts(Noted, kw_only=True):

@@ -9,16 +9,12 @@ from kdpipe.methods.kd import Softened
 
 def correlation_losses(student: Tensor, teacher: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
     """One minus the probabilities' mean Pearson correlation: within each image, and within each class."""
-    student_probabilities, teacher_probabilities = (
-        (student / temperature).softmax(1),
-        (teacher / temperature).softmax(1),
-    )
+    student_probabilities = (student / temperature).softmax(1)
+    teacher_probabilities = (teacher / temperature).softmax(1)
 
     def distance(axis: int) -> Tensor:
-        a, b = (
-            student_probabilities - student_probabilities.mean(axis, keepdim=True),
-            teacher_probabilities - teacher_probabilities.mean(axis, keepdim=True),
-        )
+        a = student_probabilities - student_probabilities.mean(axis, keepdim=True)
+        b = teacher_probabilities - teacher_probabilities.mean(axis, keepdim=True)
         loss: Tensor = 1 - ((a * b).sum(axis) / (a.norm(dim=axis) * b.norm(dim=axis) + 1e-8)).mean()
         return loss
 

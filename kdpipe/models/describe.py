@@ -56,7 +56,7 @@ def settle(role: str, request: ModelRequest, job: Job) -> Settled:
         if kind.is_code:  # it may open further files when it trains
             with contextlib.suppress(Exception), torch.no_grad():
                 network.train()(network.example(2))
-    downloads = published.weight_files(network.blueprint, job) if request.pretrained else {}
+    downloads = published.weight_files(network.blueprint, job, request.last_seen) if request.pretrained else {}
     network.blueprint = replace(network.blueprint, reads=digests(read), published=next(iter(downloads.values()), ""))
     return Settled(network.eval(), replace(facts, blueprint=network.blueprint), read, downloads)
 

@@ -78,6 +78,7 @@ class Network(nn.Module):
         head = self.body.get_submodule(name) if name else None
         return head if isinstance(head, nn.Linear) else None
 
+    @torch.no_grad()
     def trunk(self) -> "Network":
         """A frozen copy that stops before the head."""
         trunk = copy.deepcopy(self).eval().requires_grad_(False)

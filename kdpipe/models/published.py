@@ -70,9 +70,11 @@ def build(blueprint: Blueprint, job: Job, pretrained: bool) -> nn.Module:
     return model
 
 
-def weight_files(blueprint: Blueprint, job: Job) -> dict[str, str]:
+def weight_files(blueprint: Blueprint, job: Job, last_seen: dict[str, str]) -> dict[str, str]:
     """Digests by path: of its weights, which are downloaded if need be, and of what says that they are the latest."""
     if not _cached(blueprint.model):
+        if last_seen:
+            return last_seen
         build(blueprint, job, pretrained=True)
     return {str(path): file_digest(path) for path in _cached(blueprint.model)}
 

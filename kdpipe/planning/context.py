@@ -92,6 +92,10 @@ class Model(Record):
     def learner(self) -> Learner:
         return Learner.of(self.facts, self.pretrained)
 
+    def in_words(self, origin: str) -> str:
+        height, width = self.facts.blueprint.size
+        return f"{self.name}, {origin}, {height} x {width} px, {self.facts.parameters / 1e6:.2f}M parameters"
+
 
 class Models(Record):
     teachers: list[Model]

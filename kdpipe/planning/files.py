@@ -1,16 +1,19 @@
 """Turns the user's files into what a key can hold: digests of their content."""
 
+import contextlib
 import itertools
 from collections.abc import Callable, Hashable
 from pathlib import Path
 from typing import Any, TypeVar
 
 from kdpipe.errors import InputError
+from kdpipe.files import read_json, write_json
 from kdpipe.pipeline.store import Store
 from kdpipe.specs.catalog import model_kind
 from kdpipe.specs.user_code import UNREADABLE, imports_digest
 
 T = TypeVar("T")
+_PUBLISHED = "published.json"
 
 
 class Memo:
@@ -39,6 +42,20 @@ class Files:
         elif required:
             raise InputError(f"Cannot read {path}.")
         return digest
+
+    @property
+    def published(self) -> dict[str, dict[str, str]]:
+        """For each published model, its files' digests by path, as this store last saw them. The weights come first."""
+        return self.memo.once("published", lambda: read_json(self.store.root / _PUBLISHED))
+
+    def remember_published(self, found: dict[str, dict[str, str]]) -> None:
+        """A library's cache may be cleared, which must change no key."""
+        for model, digests in found.items():
+            before = self.published.get(model, {})
+            if list(digests.items()) != list(before.items())[: len(digests)]:
+                self.published[model] = digests | before | digests
+                with contextlib.suppress(OSError):  # a read-only store can still serve a cached run
+                    write_json(self.store.root / _PUBLISHED, self.published)
 
     def _token(self, path: str) -> str:
         """Equal files in two folders are told apart, since the files beside them may differ."""

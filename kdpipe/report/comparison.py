@@ -89,10 +89,8 @@ def compare(results: Sequence[Json], unfinished: Sequence[str] = ()) -> Json:
     if len({result["details"]["variant"]["data"] for result in results}) > 1:
         notes, best = [*notes, "The runs have different images or splits, so none is recommended."], None
     elif any("generated" in {stage["name"] for stage in result["stages"]} for result in results):
-        notes, best = (
-            [*notes, "A data-free run is validated on its own generated images, so none is recommended."],
-            None,
-        )
+        notes = [*notes, "A data-free run is validated on its own generated images, so none is recommended."]
+        best = None
     elif best:
         notes.append(
             f"Recommended: {best['name']}. On validation images, it has the best {score_name} "

@@ -98,7 +98,7 @@ ExistingFile = Annotated[str, AfterValidator(_existing_file)]
 Count = Annotated[int, Field(ge=1, le=100_000)]
 Seed = Annotated[int, Field(ge=0, lt=2**32)]
 Share = Annotated[float, Field(ge=0, le=1)]
-Positive = Annotated[float, Field(gt=0)]
+Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 Weight = Annotated[float, Field(ge=0)]
 TrainableModel = Annotated[str, AfterValidator(trainable_model)]
 Size = Annotated[

@@ -26,6 +26,7 @@ class DataSettings(Content, kw_only=True):
     pixel_range: list[float] | None
     shape: list[int] | None = None
     test_only: bool = False
+    label_kind: str = "single"
 
 
 class FramesSettings(Record):

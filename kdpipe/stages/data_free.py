@@ -73,10 +73,8 @@ def plan(planning: Planning, objective: Objective) -> Steps[Trained]:
     )
     an_image = _GENERATOR_SECONDS * generator_scale(teacher.blueprint.size, method.options)
     an_image += 1.3 * data_free_cost(teacher.seconds, student.seconds, method.options)
-    seconds, frame_bytes = (
-        schedule.epochs * ROUNDS_AN_EPOCH * schedule.batch_size * an_image,
-        math.prod(size) * channels,
-    )
+    seconds = schedule.epochs * ROUNDS_AN_EPOCH * schedule.batch_size * an_image
+    frame_bytes = math.prod(size) * channels
     disk = _POOL_AND_GENERATOR_BYTES + _CHECKPOINT_BYTES * student.parameters + samples * frame_bytes
     yield (distill := planning.stage(DATA_FREE, settings, DataFreeInputs(network), seconds=seconds, disk=disk))
 

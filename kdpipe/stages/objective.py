@@ -85,7 +85,9 @@ def _check(planning: Planning, name: str, entry: MethodEntry, need: Need) -> Non
         if len(spec.teachers) > 1:
             raise InputError(f"{name} works on the inside of a single teacher, so it cannot use an ensemble.")
         if not spec.teachers[0].has_layers:
-            raise InputError(f"{name} works on the inside of the teacher, and an ONNX file gives outputs only.")
+            raise InputError(
+                f"{name} works on the inside of the teacher, and this one, like an ONNX file, gives outputs only."
+            )
     if need == "maps" and spec.entry.generations:
         raise InputError(f"{name} pairs the layers of one teacher, and {spec.method} has another in each generation.")
     if need == "live outputs" and spec.distill.views not in (None, "live"):

@@ -106,11 +106,8 @@ def _resolve(
     origins: dict[str, str] = {numbered("teacher", n): asked.origin for n, asked in enumerate(objective.teachers)}
     for number, model in enumerate([student, *companions]):
         origins[f"companion_{number}" if number else "student"] = "pretrained" if model.pretrained else "from scratch"
-    for (role, origin), model in zip(origins.items(), models, strict=True):
-        (height, width), millions = model.facts.blueprint.size, model.facts.parameters / 1e6
-        yield Remarks(
-            model.facts.notes, {role: f"{model.name}, {origin}, {height} x {width} px, {millions:.2f}M parameters"}
-        )
+    lines = {role: model.in_words(origin) for (role, origin), model in zip(origins.items(), models, strict=True)}
+    yield Remarks([note for model in models for note in model.facts.notes], lines)
     if spec.data.image_size and (size := student.facts.blueprint.size) != spec.data.image_size:
         raise InputError(f"A grown student keeps its teacher's input size, {size}. Remove data.image_size.")
     for model in (student, *(companions if spec.entry.companions_compete else ())):
@@ -127,7 +124,15 @@ def _pairing(block: str, asked: Paired, method: str, entry: MethodEntry) -> Pair
 
 def _request(planning: Planning, model: str, size: list[int] | None, data: DataFacts | None) -> ModelRequest:
     keyed, imports = planning.files.model(model)
-    request = ModelRequest(model=keyed, imports=imports, classes=2, channels=1, usual_size=size, size=size)
+    request = ModelRequest(
+        model=keyed,
+        imports=imports,
+        classes=2,
+        channels=1,
+        usual_size=size,
+        size=size,
+        last_seen=planning.files.published.get(model, {}),
+    )
     if data and not is_published(model):
         request = replace(request, usual_mean=data.mean, usual_std=data.std)
     return (

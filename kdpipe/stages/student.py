@@ -132,10 +132,8 @@ def _plan_init(setup: Setup, asked: Init, tutor: Tutor) -> Steps[Stage[NetworkFa
     schedule, pairs = setup.schedules.stage_one(asked, student.learner, data.teachable), setup.models.pairs["init"]
     plain = _settings(setup, [MethodChoice(asked.method, {})], schedule, [tutor])
     settings = TaughtSettings(**vars(plain), needs=["maps"], pairs=pairs)
-    inputs, words = (
-        StudentInputs(data.main, unlabeled=data.unlabeled, teacher=[tutor.network]),
-        f"{asked.method}, {{}}{_in_words(pairs)}",
-    )
+    inputs = StudentInputs(data.main, unlabeled=data.unlabeled, teacher=[tutor.network])
+    words = f"{asked.method}, {{}}{_in_words(pairs)}"
     return (
         yield from plan_training(
             setup.planning, INIT, "init", settings, inputs, images=data.teachable, words=words, live=True

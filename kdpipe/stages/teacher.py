@@ -84,11 +84,9 @@ def plan(setup: Setup) -> Steps[list[tuple[Tutor, Stage[ScoreFacts]]]]:
         if adapts:
             network, known_views = yield from _plan_finetune(setup, numbered("finetune", position), member, network)
         # A teacher that the user did not choose is no mistake of theirs: the student falls back on the labels.
-        origin, check, columns = (
-            "adapted" if adapts else asked.origin,
-            asked.check and bool(asked.model),
-            None if adapts else columns,
-        )
+        origin = "adapted" if adapts else asked.origin
+        check = asked.check and bool(asked.model)
+        columns = None if adapts else columns
         tutor = yield from plan_targets(
             setup, numbered("targets", position), network, model, origin, check, columns, known_views
         )

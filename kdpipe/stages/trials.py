@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from kdpipe.errors import KdpipeError
-from kdpipe.pipeline.stage import StageKind
+from kdpipe.pipeline.stage import StageKind, numbered
 from kdpipe.planning.context import Planning, Steps
 from kdpipe.record import Nothing, Record
 from kdpipe.specs.user_code import UNREADABLE, Read, file_token
@@ -21,8 +21,8 @@ class TrialSettings(Record, kw_only=True):
 class TrialFacts(Record, kw_only=True):
     reads: list[tuple[str, list[Read]]]
     """For each of the user's models and methods."""
-    published: dict[str, str] = field(default_factory=dict)
-    """The digests of downloaded files, by path. A cache may be cleared, so a missing one has not changed."""
+    published: dict[str, dict[str, str]] = field(default_factory=dict)
+    """For each published model, the digests of its downloaded files by path."""
 
 
 Settings = TypeVar("Settings", bound=TrialSettings)
@@ -30,7 +30,7 @@ Facts = TypeVar("Facts", bound=TrialFacts)
 
 
 def stage_names(name: str) -> Iterator[str]:
-    return itertools.chain([name], (f"{name}_{number}" for number in itertools.count(2)))
+    return (numbered(name, position) for position in itertools.count())
 
 
 def plan_trial(
@@ -45,10 +45,14 @@ def plan_trial(
             path = str(read.path(Path(files.paths[file_token(owner)])))
             digest = now[f"{file_token(owner)}/{read.name}"] = files.digest(path, required=False)
             changed += [path] * (digest != read.digest)
-        for path, before in stage.facts.published.items():
-            if (digest := files.store.digests.of(path)) not in (before, UNREADABLE):
-                now[before], changed = digest, [*changed, path]
+        for model, downloads in stage.facts.published.items():
+            for path, before in downloads.items():
+                if (digest := files.store.digests.of(path)) == UNREADABLE:
+                    digest = files.published.get(model, {}).get(path, before)
+                if digest != before:
+                    now[before], changed = digest, [*changed, path]
         if not changed:
+            files.remember_published(stage.facts.published)
             return stage.facts
         if now == settings.reads:
             raise KdpipeError(f"{changed[0]} changed during the run. Run again with --force {kind.names[0]}.")

@@ -111,6 +111,7 @@ def _build(job: Job[DataSettings, object], held_out: Built[DataFacts] | None) ->
     return DataFacts(
         classes=classes,
         counts=counts,
+        label_kind=settings.label_kind,
         images={name: int((splits == number).sum()) for number, name in enumerate(SPLITS)},
         cut=[SPLITS[number] for number in sorted(shares)],
         shape=list(shape),

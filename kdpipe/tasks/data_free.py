@@ -33,12 +33,10 @@ from kdpipe.training.machine import Machine
 
 @implements(DATA_FREE)
 def train(job: Job[DataFreeSettings, DataFreeInputs]) -> NetworkFacts:
-    settings, workload, schedule, (choice,) = (
-        job.settings,
-        job.settings.workload,
-        job.settings.schedule,
-        job.settings.methods,
-    )
+    settings = job.settings
+    workload = job.settings.workload
+    schedule = job.settings.schedule
+    (choice,) = job.settings.methods
     machine = Machine.of(job).for_cost(workload.teachers[0].flops)
     teacher = machine.place(load(job.inputs.teacher, job)).requires_grad_(False)
     options = choice.options | {"batch_size": schedule.batch_size, "rounds": schedule.epochs * settings.rounds}

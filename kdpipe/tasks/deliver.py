@@ -41,11 +41,9 @@ from kdpipe.tasks import implements
 @implements(BUNDLE)
 def bundle(job: Job[BundleSettings, BundleInputs]) -> BundleFacts:
     settings, inputs, stages = job.settings, job.inputs, job.inputs.stages
-    timed, data, int8 = (
-        settings.device or inputs.latency.facts,
-        inputs.data.facts,
-        inputs.quantize.facts.search if inputs.quantize else None,
-    )
+    timed = settings.device or inputs.latency.facts
+    data = inputs.data.facts
+    int8 = inputs.quantize.facts.search if inputs.quantize else None
     files = {name: stage.facts.files[name] for name, stage in stages.items()}
     files = {name: replace(file, latency=timed.latency_ms.get(file.architecture)) for name, file in files.items()}
     chosen, why = choose(files, int8, settings.int8, settings.gates)

@@ -77,19 +77,15 @@ class Search:
             if not self.tried:
                 return None, Int8Search(accurate=False, error=str(error))
         best = self._best()
-        return self._content(best), Int8Search(
-            self._is_accurate(best), best.recipe, best.loss, best.top1, best.divergence, self.tried
-        )
+        return self._content(best), Int8Search(**vars(best), accurate=self._is_accurate(best), tried=self.tried)
 
     def _rounds(self) -> Iterator[None]:
         """From the quickest to try, which are also the fastest to run, to the dearest."""
         self._try_recipes(Recipe(), Recipe(clipped=False), Recipe(per_channel=False))
         yield
         start = self._best()
-        recipe, images = (
-            self.recipes[start.recipe],
-            torch.from_numpy(self._calibration[:_PROBE_IMAGES]).permute(0, 3, 1, 2).float(),
-        )
+        recipe = self.recipes[start.recipe]
+        images = torch.from_numpy(self._calibration[:_PROBE_IMAGES]).permute(0, 3, 1, 2).float()
 
         def probe() -> list[tuple[str, ...]]:
             self.job.progress("finding sensitive layers", 1, 2)
@@ -181,13 +177,12 @@ class Search:
             content = make()
             digest = hashlib.sha256(content).hexdigest()
             write_atomically(self.job.scratch / f"{digest}.onnx", content)
-            return Int8Trial(name, digest, len(content) / 1e6, *self._score(content))
+            return replace(self._score(content), recipe=name, sha256=digest, size_mb=len(content) / 1e6)
 
         self.tried.append(self.job.once(f"trial-{len(self.tried)}", Int8Trial, attempt))
         print(self.tried[-1])
 
-    def _score(self, content: bytes) -> tuple[float, float, float]:
-        """Top-1 on validation images, the estimated loss, and the divergence from the float file."""
+    def _score(self, content: bytes) -> Int8Trial:
         expected, found = self._expected, self._probabilities(content)
         # A rare class counts for more, as in training.
         labels, worth = self.val.labels[self.rows], class_weights(self.train.labels, found.shape[1])
@@ -200,4 +195,4 @@ class Search:
         expected_loss = float(mean(expected.max(1) - expected[np.arange(len(found)), found.argmax(1)]))
         divergence = float(mean(rel_entr(expected, found + 1e-12).sum(1)))
         loss = max(before - top1, expected_loss, _LOSS_A_NAT * divergence)
-        return top1, round(loss, 9), divergence
+        return Int8Trial(top1=top1, loss=round(loss, 9), divergence=divergence)

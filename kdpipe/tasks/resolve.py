@@ -96,7 +96,7 @@ def models(job: Job[ResolveSettings, Nothing]) -> ResolveFacts:
         facts[len(teachers) :],
         {block: [list(pair) for pair in found] for block, found in pairs.items()},
         reads=read,
-        published={path: digest for each in everyone for path, digest in each.published.items()},
+        published={each.facts.blueprint.model: each.published for each in everyone if each.published},
     )
 
 

@@ -83,10 +83,8 @@ def train(job: Job[StudentSettings, StudentInputs]) -> NetworkFacts:
     network = load(inputs.init, job) if inputs.init else fresh(job, settings, settings.schedule.seed)
     if settings.pretrained:
         layers.freeze_stem(network)
-    val, views = (
-        Images((inputs.frames or inputs.data).folder, "val"),
-        settings.views if isinstance(settings, DistillSettings) else 0,
-    )
+    val = Images((inputs.frames or inputs.data).folder, "val")
+    views = settings.views if isinstance(settings, DistillSettings) else 0
     facts = fit(job, settings, assemble(job, network, machine), machine, training_images(inputs), val, views)
     if peer := facts.val and facts.val.candidate:
         notes.append(f"Peer {peer} did better on validation images than the student, and is delivered in its place.")

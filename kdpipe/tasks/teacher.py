@@ -66,11 +66,9 @@ def from_file(job: Job[FileSettings, FileInputs]) -> NetworkFacts:
 @implements(TARGETS)
 def targets(job: Job[TargetsSettings, OnTeacher]) -> TargetsFacts:
     settings, network, train = job.settings, load(job.inputs.teacher, job), training_images(job.inputs)
-    classes, earlier, is_unconfirmed = (
-        job.inputs.data.facts.classes,
-        job.inputs.teacher.folder,
-        settings.origin == "weights",
-    )
+    classes = job.inputs.data.facts.classes
+    earlier = job.inputs.teacher.folder
+    is_unconfirmed = settings.origin == "weights"
     val = Images(job.inputs.data.folder, "val").first(max(_PLENTY_OF_EVIDENCE, 20 * len(classes)))
     frozen = FrozenTeacher(network, settings.model, Machine.of(job), train, len(train) * settings.views + len(val), job)
     weight, bias = head_of(network, settings.columns)
@@ -98,10 +96,8 @@ def targets(job: Job[TargetsSettings, OnTeacher]) -> TargetsFacts:
     for view, label in enumerate(view_labels(settings.views)):
         path, known = view_file(job.out, view), view_file(earlier, view)
         store_outputs(job, path, lambda x: frozen.fastest(x), network, train, label, augmentation, view, known)
-    val_scores, near_chance = (
-        network.label_kind.scores(val_logits, val.labels),
-        checks.is_near_chance(scores, len(classes)),
-    )
+    val_scores = network.label_kind.scores(val_logits, val.labels)
+    near_chance = checks.is_near_chance(scores, len(classes))
     return TargetsFacts(val_scores, settings.columns, least_recall(val_logits, val.labels), near_chance, frozen.engine)
 
 

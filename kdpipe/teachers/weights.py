@@ -43,11 +43,9 @@ def from_file(
     data: Stage[DataFacts] | None,
     columns: list[int] | None,
 ) -> Stage[NetworkFacts]:
-    blueprint, kind, grows = (
-        model.blueprint,
-        model_kind(model.blueprint.model),
-        planning.spec.init and planning.spec.init.grows,
-    )
+    blueprint = model.blueprint
+    kind = model_kind(model.blueprint.model)
+    grows = planning.spec.init and planning.spec.init.grows
     is_described, any_size = bool(model.labels or model.prepared), kind.is_code or family(blueprint.model) == "resnet"
     size = any_size and not (asked.image_size or grows or model.prepared)
     normalisation = not (asked.mean or kind.is_published or is_described)
