@@ -14,13 +14,21 @@ from torchdistill.core.distillation import get_distillation_box
 from torchvision import transforms
 
 from kdpipe.data.images import Images
+from kdpipe.facts.training import NetworkFacts
 from kdpipe.job import Job
 from kdpipe.models import layers
 from kdpipe.models.build import build, load
+from kdpipe.record import Built, Record
 from kdpipe.training.inference import logits_of
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 SAMPLED_SECONDS = 6
+
+
+class Inputs(Record):
+    data: Path
+    teacher: Built[NetworkFacts]
+    student: Built[NetworkFacts]
 
 
 class Pictures(torch.utils.data.Dataset):
@@ -38,7 +46,7 @@ class Pictures(torch.utils.data.Dataset):
 
 
 def make_box(job, recipe, workers):
-    teacher, blueprint = load(job, "teacher"), load(job, "distill").blueprint
+    teacher, blueprint = load(job.inputs.teacher, job), load(job.inputs.student, job).blueprint
     pretrained = blueprint.model.startswith("timm:")
     # One normalised batch serves both networks.
     student = build(blueprint, job, pretrained)
@@ -66,7 +74,7 @@ def make_box(job, recipe, workers):
         "scheduler": {"key": "MultiStepLR", "kwargs": {"milestones": [epochs // 2, 3 * epochs // 4], "gamma": 0.1}},
         "criterion": {"key": "WeightedSumLoss", "kwargs": {"sub_terms": {"kd": {"criterion": loss, "weight": 1}}}},
     }
-    data = {"train": Pictures(Images(job.inputs["data"], "train"), teacher.blueprint)}
+    data = {"train": Pictures(Images(job.inputs.data, "train"), teacher.blueprint)}
     return get_distillation_box(teacher.body, student.body, data, config, DEVICE, None, False, 1), student
 
 
@@ -92,16 +100,19 @@ def sampled_rate(job, recipe, bfloat16, workers):
 
 
 def scores(job, network):
-    splits = {name: Images(job.inputs["data"], name) for name in ("val", "test")}
+    splits = {name: Images(job.inputs.data, name) for name in ("val", "test")}
     answers = {name: logits_of(network.eval(), each, np.arange(len(each))).argmax(1) for name, each in splits.items()}
     return {name: float((answers[name] == each.labels).mean()) for name, each in splits.items()}
 
 
 def main(folder, action, recipe="{}"):
     stages = {path.name.partition("-")[0]: path for path in Path(folder).glob(".kdpipe/stages/*")}
-    job = Job(Path(folder), Path(folder), inputs=stages | {"teacher": stages.get("finetune") or stages["teacher"]})
+    teacher, student = (
+        Built(each, NetworkFacts) for each in (stages.get("finetune") or stages["teacher"], stages["distill"])
+    )
+    job = Job(Path(folder), Path(folder), None, Inputs(stages["data"], teacher, student))
     if action == "score":
-        return scores(job, load(job, "distill").to(DEVICE).use_channels_last())
+        return scores(job, load(job.inputs.student, job).to(DEVICE).use_channels_last())
     torch.backends.cudnn.benchmark, recipe = True, json.loads(recipe)
     choices = itertools.product((False, True), (0, 2) if DEVICE.type == "cpu" else (os.cpu_count() - 2,))
     rates = {choice: sampled_rate(job, recipe, *choice) for choice in choices}

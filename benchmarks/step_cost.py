@@ -7,7 +7,6 @@ teacher and helper networks included, sums their outputs for a loss, and uses th
 and the median of the pairs' ratios is shown, since a machine's speed drifts.
 """
 
-import json
 import statistics
 import tempfile
 import time
@@ -19,16 +18,14 @@ from methods import ROWS, SMALL_TEACHER, base_spec, parser_for
 
 import kdpipe
 from kdpipe.data.feed import Feed
-from kdpipe.data.views import Augmentation
 from kdpipe.models.build import load
-from kdpipe.pipeline.builder import request_for
+from kdpipe.pipeline.request import Request
 from kdpipe.pipeline.resources import Resources
 from kdpipe.pipeline.worker import job_for, keep_freed_memory
 from kdpipe.tasks.fitting import fresh, training_images
 from kdpipe.tasks.student import assemble
 from kdpipe.training.frozen import FrozenTeacher
 from kdpipe.training.machine import Machine
-from kdpipe.training.optimizer import Schedule
 from kdpipe.training.step import Step
 
 PAIRS = 25
@@ -61,18 +58,15 @@ def timed(call):
 
 
 def cost(job):
-    settings, machine, images = job.settings, Machine.of(job).for_cost(job.context["flops"]), training_images(job)
-    schedule, taught, teacher = Schedule(**settings["schedule"]), "targets" in job.inputs, None
-    method, bare = (
-        machine.place(assemble(job, fresh(job, settings, 0), machine, settings["methods"], taught)) for _ in range(2)
-    )
+    settings, inputs, teacher = job.settings, job.inputs, None
+    machine, images = Machine.of(job).for_cost(settings.workload.model.flops), training_images(inputs)
+    schedule, views = settings.schedule, settings.views if inputs.targets else 0
+    method, bare = (machine.place(assemble(job, fresh(job, settings, 0), machine)) for _ in range(2))
     bare.finish() if hasattr(bare, "master") else None  # without the rounding
-    feed = Feed(
-        images, Augmentation(**settings["augmentation"]), schedule.batch_size, 0, machine.device, settings.get("views")
-    )
-    if taught and not settings["views"]:
-        frozen = FrozenTeacher(load(job, "teacher"), job.context["teachers"][""], machine, images, 10**6, job)
-        teacher = frozen.faithful if settings["pairs"] else frozen.fastest
+    feed = Feed(images, settings.augmentation, schedule.batch_size, 0, machine.device, views)
+    if inputs.targets and not views:
+        frozen = FrozenTeacher(load(inputs.teacher[0], job), settings.workload.teachers[0], machine, images, 10**6, job)
+        teacher = frozen.faithful if settings.pairs else frozen.fastest
     ready, progress = feed.batch(0, 0), torch.ones(())
     whole = replace(bare.updates()[-1], module=bare, losses=bare_losses(bare, ready.images(bare.network.size), teacher))
     bare.updates = lambda: [whole]
@@ -81,7 +75,7 @@ def cost(job):
     def data(number):
         batch = feed.batch(0, number % feed.steps)
         batch.images(method.network.size)
-        return method.teacher(batch) if settings.get("views") else batch.labels
+        return method.teacher(batch) if views else batch.labels
 
     times = [
         (
@@ -104,11 +98,11 @@ def main():
         for row in (row for row in arguments.only if "init" not in ROWS[row]):
             planned = session._command(spec, store, ROWS[row], session._hosts, Resources())
             planned.plan()
-            graph = planned.runs[0].graph
-            if "targets" in graph.stages:
+            run = planned.runs[0]
+            if "targets" in run.stages:
                 session.run(spec, store=store, out=arguments.out / "runs", overrides=ROWS[row], until="targets")
-            stage = graph.stages.get("distill_1") or graph.stages["distill"]
-            request = json.loads(json.dumps(request_for(stage, planned.store, graph.inputs.files)))
+            stage = run.stages.get("distill_1") or run.stages["distill"]
+            request = Request.of(stage, run.store.root, run.files.paths)
             with tempfile.TemporaryDirectory() as folder:
                 print("| {} | {:.2f}x | {:.1%} |".format(row, *cost(job_for(request, Path(folder)))), flush=True)
 

@@ -12,16 +12,16 @@ import psutil
 import pytest
 from PIL import Image
 
-from kdpipe.job import Job
-from kdpipe.pipeline.builder import Builder
-from kdpipe.pipeline.request import Request
-from kdpipe.record import Built, from_json, to_json
+from kdpipe.driver.command import Command
 from kdpipe.facts.models import Blueprint
 from kdpipe.facts.training import NetworkFacts
-from kdpipe.driver.command import Command
+from kdpipe.job import Job
+from kdpipe.pipeline.builder import Builder
 from kdpipe.pipeline.display import Display
+from kdpipe.pipeline.request import Request
 from kdpipe.pipeline.store import Store
 from kdpipe.pipeline.worker import job_for
+from kdpipe.record import Built, from_json, to_json
 from kdpipe.specs.load import load
 
 CLASSES = ("blue", "green", "red")

@@ -3,6 +3,8 @@ import os
 import shutil
 import subprocess
 import sys
+from dataclasses import field
+from pathlib import Path
 
 import pytest
 from helpers import picture, ran, stage_folder, write_spec
@@ -10,7 +12,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import kdpipe
-from kdpipe.pipeline.stage import Stage
+from kdpipe.pipeline.stage import Stage, StageKind
+from kdpipe.record import UNHASHED, Built, Nothing, Record
 
 AFTER_DISTILL = {"distill", "evaluate", "export", "latency", "bundle", "report"}
 scalars = st.one_of(st.integers(), st.text(max_size=4), st.none(), st.floats(0.1, 0.9))
@@ -21,10 +24,22 @@ def to_run(session, spec):
     return {stage.name: stage.reason for stage in session.plan(spec).stages if stage.state != "cached"}
 
 
+class Settings(Record):
+    values: dict
+    where: int = field(default=0, metadata=UNHASHED)
+
+
+class Inputs(Record):
+    parent: Built
+
+
 @given(settings, settings)
 def test_keys_are_equal_exactly_when_settings_are(one, other):
     def child(values):
-        return Stage("b", "t:b", {}, {"a": Stage("a", "t:a", values, context={"where": id(values)})})
+        parent = Stage(
+            StageKind("t:a", (), Settings, Nothing, Nothing), "a", Settings(values, id(values)), Nothing(), Path
+        )
+        return Stage(StageKind("t:b", (), Nothing, Inputs, Nothing), "b", Nothing(), Inputs(parent), Path)
 
     assert child(one).key == child(dict(reversed(one.items()))).key
     assert (child(one).key == child(other).key) == (one == other)

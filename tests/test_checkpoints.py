@@ -7,6 +7,7 @@ import json
 import shutil
 import urllib.error
 from pathlib import Path
+from unittest import mock
 
 import huggingface_hub
 import numpy as np
@@ -15,22 +16,27 @@ import pytest
 import timm
 import torch
 import torchvision
-from helpers import ran, write_spec
+from helpers import bare_job, ran, saved_network, write_spec
 from torch import nn
 
 from kdpipe.errors import InputError, KdpipeError
 from kdpipe.export import onnx_file
+from kdpipe.export.formats import Deliverable
+from kdpipe.export.formats.float import FORMAT
+from kdpipe.export.scoring import check_parity
+from kdpipe.facts.delivery import Interface
+from kdpipe.facts.models import Blueprint, ModelRequest
 from kdpipe.files import file_digest
-from kdpipe.job import Job
 from kdpipe.models import checkpoint, halves, published, weights
-from kdpipe.models.build import build, load
+from kdpipe.models.build import build
 from kdpipe.models.describe import settle
-from kdpipe.models.network import Blueprint, Network
+from kdpipe.models.network import Network
+from kdpipe.record import to_json
 from kdpipe.specs.user_code import imports_digest
 from kdpipe.tasks.fitting import publish
 
-JOB = Job(Path(), Path())
-INTERFACE = onnx_file.Interface(["a", "b", "c"], 3, "stretch", 17, "uint8_nhwc", None)
+JOB = bare_job()
+INTERFACE = Interface(3, "stretch", 17, "uint8_nhwc", None)
 FRAMES = np.random.default_rng(0).integers(0, 256, (3, 32, 32, 3), np.uint8)
 
 
@@ -134,9 +140,17 @@ class Net(nn.Module):
 
 
 def settled(model, job=JOB, **asked):
-    wish = dict.fromkeys(("mean", "std", "weights", "pretrained", "named", "size"))
-    wish |= {"usual_size": [32, 32], "classes": 3, "channels": 3, "data_mean": [0.5], "data_std": [0.3], "imports": ""}
-    return settle("teacher", wish | {"model": model} | asked, job)
+    usual = {
+        "usual_size": [32, 32],
+        "classes": 3,
+        "channels": 3,
+        "usual_mean": [0.5],
+        "usual_std": [0.3],
+        "imports": "",
+    }
+    with mock.patch.object(published, "weight_files", return_value={}):  # it would download them
+        found = settle("teacher", ModelRequest(model=model, **usual | asked), job)
+    return found.network, found.facts
 
 
 @pytest.mark.parametrize(
@@ -153,11 +167,11 @@ def settled(model, job=JOB, **asked):
 )
 def test_logits_and_their_head_are_found_in_what_a_forward_returns(tmp_path, answer, output):
     (path := tmp_path / "net.py").write_text(SOURCE.replace("ANSWER", answer))
-    job = Job(tmp_path, tmp_path, files={file_digest(path): str(path)})
-    network, about = settled(f"{file_digest(path)}.py:Net", job, imports=imports_digest(path), output=output)
+    job = bare_job(tmp_path, files={file_digest(path): str(path)})
+    network, facts = settled(f"{file_digest(path)}.py:Net", job, imports=imports_digest(path), output=output)
     images = network.example()
     expected = network.body.fc(network.trunk()(images))
-    assert (network.head_name(), about["notes"]) == ("fc", [])
+    assert (network.head_name(), facts.notes) == ("fc", [])
     assert network(images).equal(expected) and network.train()(images).equal(expected)
     lower, upper = halves.cut(network, "conv")
     assert upper(lower(network.normalise(images))).equal(expected)
@@ -165,14 +179,13 @@ def test_logits_and_their_head_are_found_in_what_a_forward_returns(tmp_path, ans
 
 def test_a_blueprint_keeps_the_fields_of_older_keys():
     fields = {"model", "classes", "channels", "size", "mean", "std", "imports", "channels_last"}
-    assert settled("lenet5")[0].blueprint.to_json().keys() == fields
+    assert to_json(settled("lenet5")[0].blueprint).keys() == fields
 
 
 def test_googlenet_transforms_its_input_after_a_reload(tmp_path):
     network, _ = settled("torchvision:googlenet", pretrained=True)
-    job = Job(tmp_path, tmp_path, inputs={"teacher": tmp_path})
-    (tmp_path / "facts.json").write_text(json.dumps(publish(job, network)))
-    images, reloaded = network.example(), load(job, "teacher")
+    (tmp_path / "facts.json").write_text(json.dumps(to_json(publish(bare_job(tmp_path), network))))
+    images, reloaded = network.example(), saved_network(tmp_path)
     seen = reloaded.body._transform_input(reloaded.normalise(images))
     usual = torchvision.transforms.Normalize(published.IMAGENET_MEAN, published.IMAGENET_STD)(images / 255)
     network.body.transform_input = True
@@ -188,10 +201,10 @@ def test_normalisation_and_licence_are_the_weight_files():
 
 
 def test_a_two_headed_model_gets_one_head():
-    network, about = settled("timm:deit_tiny_distilled_patch16_224", pretrained=True)
+    network, facts = settled("timm:deit_tiny_distilled_patch16_224", pretrained=True)
     images = network.example()
     features = network.body.forward_head(network.body.forward_features(network.normalise(images)), pre_logits=True)
-    assert (about["has_head"], about["width"]) == (True, 192)
+    assert (facts.has_head, facts.width) == (True, 192)
     assert torch.allclose(network.trunk()(images), features)
 
 
@@ -201,8 +214,8 @@ def test_a_hub_name_is_built_from_its_config(tmp_path, monkeypatch):
     (tmp_path / "README.md").write_text("---\nlicense: gpl-3.0\n---\n")
     for library in (timm.models._hub, huggingface_hub):
         monkeypatch.setattr(library, "hf_hub_download", lambda repo_id, filename, **_: tmp_path / filename)
-    network, about = settled("timm:hf-hub:me/mine@v1", pretrained=True)
-    assert about["licence"] == "gpl-3.0 (me/mine@v1)"
+    network, facts = settled("timm:hf-hub:me/mine@v1", pretrained=True)
+    assert facts.licence == "gpl-3.0 (me/mine@v1)"
     assert build(network.blueprint, JOB, pretrained=True).body.conv1[0].weight.equal(source.conv1[0].weight)
 
 
@@ -221,8 +234,8 @@ def test_only_a_failed_download_is_blamed_on_the_network(monkeypatch, error, bla
 
 def exported(*layers):
     network = Network(nn.Sequential(*layers), Blueprint("lenet5", 3, 3, [32, 32], [0.5], [0.3])).eval()
-    keys, content = list(network.state_dict()), onnx_file.export(network, INTERFACE)
-    onnx_file.check_parity(content, network, FRAMES)
+    keys, content = list(network.state_dict()), onnx_file.export(Deliverable(network, INTERFACE, ["a", "b", "c"]))
+    check_parity(FORMAT, content, network, FRAMES)
     assert list(network.state_dict()) == keys
     return [node.op_type for node in onnx.load_from_string(content).graph.node]
 

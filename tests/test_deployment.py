@@ -3,23 +3,27 @@ import json
 import os
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import onnx
 import pytest
 import torch
-from helpers import CLASSES, facts, photos, ran, stage_folder, write_spec
+from helpers import CLASSES, facts, job_of, photos, ran, saved_network, stage_folder, write_spec
 from onnx import numpy_helper
 
 from kdpipe.data.images import Images
 from kdpipe.device.predict import Classifier
-from kdpipe.export import onnx_file
-from kdpipe.export.int8 import Search
+from kdpipe.export.formats.float import FORMAT
 from kdpipe.export.qdq_graph import QdqGraph
-from kdpipe.job import Job
-from kdpipe.models.build import load
-from kdpipe.report import verdict
+from kdpipe.export.scoring import check_parity
+from kdpipe.export.tracing import ExportError
+from kdpipe.facts.delivery import FileFacts, Int8Search, Timing
+from kdpipe.facts.training import Scores
+from kdpipe.recipe.delivery import choose
+from kdpipe.specs.model import Gates
+from kdpipe.tasks.quantize import Search
 
 INT8 = {"student": {"model": "cifar_resnet8"}, "baseline": False, "data": {"image_size": [20, 28], "fit": "crop"}}
 WITHOUT_KDPIPE = """
@@ -113,9 +117,12 @@ def test_the_devices_timings_decide_the_gate(session, project):
     ],
 )
 def test_auto_delivers_int8_only_when_it_is_accurate_and_of_use(int8_ms, accurate, size_gate, chosen):
-    files = {"float": {"size_mb": 8, "latency": {"p50": 2}}, "int8": {"size_mb": 2, "latency": {"p50": int8_ms}}}
-    gates = {"max_size_mb": size_gate, "max_latency_ms": None}
-    assert verdict.choose(files, {"loss": 0.0, "accurate": accurate}, "auto", gates)[0] == chosen
+    def file(size_mb, ms):
+        scores = Scores(top1=1.0, balanced_accuracy=1.0, error=0.0)
+        return FileFacts(**vars(scores), val=scores, size_mb=size_mb, architecture="", latency=Timing(ms, ms))
+
+    files = {"float": file(8, 2), "int8": file(2, int8_ms)}
+    assert choose(files, Int8Search(accurate, loss=0.0), "auto", Gates(max_size_mb=size_gate))[0] == chosen
 
 
 @pytest.mark.parametrize("export", [{"opset": 13, "input": "float_nchw", "batch": 2, "int8": True}, {"fp16": True}])
@@ -132,10 +139,10 @@ def test_accelerator_forms(session, project, export):
 
 
 def test_parity_fails_for_other_weights(finished):
-    network = load(Job(finished, finished, inputs={"student": stage_folder(finished, "baseline")}), "student")
+    network = saved_network(stage_folder(finished, "baseline"))
     frames = Images(stage_folder(finished, "data"), "val").pixels()
-    with pytest.raises(onnx_file.ExportError, match="differ from PyTorch"):
-        onnx_file.check_parity((finished / "runs/spec/bundle/student.onnx").read_bytes(), network, frames)
+    with pytest.raises(ExportError, match="differ from PyTorch"):
+        check_parity(FORMAT, (finished / "runs/spec/bundle/student.onnx").read_bytes(), network, frames)
 
 
 def test_the_simulated_graph_computes_what_the_int8_file_does(quantised):
@@ -149,14 +156,14 @@ def test_the_simulated_graph_computes_what_the_int8_file_does(quantised):
 
 
 def test_repair_runs_when_no_recipe_is_accurate_enough(quantised, tmp_path):
-    names = {name: stage_folder(quantised, name) for name in ("data", "frames", "export")}
-    settings = json.loads((stage_folder(quantised, "quantize") / "manifest.json").read_bytes())["settings"]
-    _, found = Search(Job(tmp_path, tmp_path, settings | {"max_loss": -1, "flops": 1e12}, names)).run()
-    recipes = [trial["recipe"] for trial in found["tried"]]
-    assert not found["accurate"]
+    job = job_of(quantised / "spec.json", "quantize", tmp_path)
+    job.settings = replace(job.settings, max_loss=-1, flops=10**12)
+    _, found = Search(job).run()
+    recipes = [trial.recipe for trial in found.tried]
+    assert not found.accurate
     assert any("in float" in recipe for recipe in recipes)
-    before = found["tried"][recipes.index(recipes[-2].removesuffix(", repaired by distillation"))]
-    assert found["tried"][-2]["divergence"] < before["divergence"]
+    before = found.tried[recipes.index(recipes[-2].removesuffix(", repaired by distillation"))]
+    assert found.tried[-2].divergence < before.divergence
 
 
 def test_an_automatic_student_fits_the_budget_or_says_what_would(session, project):

@@ -11,6 +11,10 @@ from helpers import CLASSES, network
 
 from kdpipe.device.predict import Classifier
 from kdpipe.export import onnx_file, tracing
+from kdpipe.export.formats import Deliverable
+from kdpipe.export.formats.float import FORMAT
+from kdpipe.export.scoring import check_parity
+from kdpipe.facts.delivery import Interface
 
 FRAMES = np.random.default_rng(0).integers(0, 256, (5, 24, 24, 3), np.uint8)
 ON_THE_OLD_RUNTIME = """
@@ -30,7 +34,7 @@ def by_the_new_exporter(student, opset=17, input="uint8_nhwc", batch=None):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(tracing, "HAS_LEGACY_EXPORTER", False)
         patch.delattr(tracing, "_legacy_exporter")
-        return onnx_file.export(student, onnx_file.Interface(list(CLASSES), 3, "stretch", opset, input, batch))
+        return onnx_file.export(Deliverable(student, Interface(3, "stretch", opset, input, batch), list(CLASSES)))
 
 
 @pytest.fixture(scope="module")
@@ -46,7 +50,7 @@ def test_the_file_keeps_the_contract(student, content):
     model = onnx.load_from_string(content)
     assert (model.ir_version, [(each.domain, each.version) for each in model.opset_import]) == (8, [("", 17)])
     assert Classifier(content).session.get_inputs()[0].shape == ["batch", 24, 24, 3]
-    assert onnx_file.check_parity(content, student, FRAMES) < 1e-5  # at batches of 1 and 5; traced at 2
+    assert check_parity(FORMAT, content, student, FRAMES) < 1e-5  # at batches of 1 and 5; traced at 2
     assert not any(place in content for place in (b"site-packages", b"kdpipe/", b"stack_trace"))
 
 
@@ -55,7 +59,7 @@ def test_the_accelerator_form(student):
     model = onnx.load_from_string(content)
     assert (model.ir_version, model.opset_import[0].version) == (7, 13)
     assert Classifier(content).session.get_inputs()[0].shape == [2, 3, 24, 24]
-    assert onnx_file.check_parity(content, student, FRAMES) < 1e-5
+    assert check_parity(FORMAT, content, student, FRAMES) < 1e-5
 
 
 @pytest.mark.skipif("KDPIPE_OLD_RUNTIME" not in os.environ, reason="set it to a Python that has onnxruntime 1.15")

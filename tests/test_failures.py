@@ -16,9 +16,7 @@ from http.server import HTTPServer, SimpleHTTPRequestHandler
 
 import numpy as np
 import pytest
-from helpers import KDPIPE, command, facts, ran, write_spec
-
-from kdpipe.job import Job
+from helpers import KDPIPE, bare_job, command, facts, ran, write_spec
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's limits")
 
@@ -109,7 +107,7 @@ def test_a_stray_luigi_cfg_changes_nothing(finished, project, content):
 
 @pytest.mark.parametrize("damaged", [False, True])
 def test_a_long_pass_resumes_unless_its_rows_are_damaged(tmp_path, damaged):
-    job, path, starts = Job(tmp_path, tmp_path), tmp_path / "rows.npy", []
+    job, path, starts = bare_job(tmp_path), tmp_path / "rows.npy", []
 
     def compute(start, stop):
         starts.append(start)
@@ -120,5 +118,5 @@ def test_a_long_pass_resumes_unless_its_rows_are_damaged(tmp_path, damaged):
     with contextlib.suppress(KeyboardInterrupt):
         job.rows(path, [10], int, compute, label="", chunk=4)
     path.write_bytes(path.read_bytes()[: -1 if damaged else None] + b"half a row")
-    assert Job(tmp_path, tmp_path).rows(path, [10], int, compute, label="", chunk=4).tolist() == list(range(10))
+    assert bare_job(tmp_path).rows(path, [10], int, compute, label="", chunk=4).tolist() == list(range(10))
     assert starts == ([0, 4, 0, 4, 8] if damaged else [0, 4, 8])

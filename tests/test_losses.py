@@ -8,6 +8,7 @@ import pytest
 import torch
 from torch import nn
 
+from kdpipe.labels.single import KIND
 from kdpipe.methods.adversarial import judgement
 from kdpipe.methods.attention import attention_loss
 from kdpipe.methods.dafl import imbalance
@@ -17,7 +18,7 @@ from kdpipe.methods.dkd import decoupled_losses
 from kdpipe.methods.features import without_outliers
 from kdpipe.methods.fsp import fsp_loss, fsp_matrix
 from kdpipe.methods.hint import hint_loss
-from kdpipe.methods.kd import soft_target_losses, standardised
+from kdpipe.methods.kd import standardised
 from kdpipe.methods.logits import logit_loss
 from kdpipe.methods.mutual import mimicry_loss
 from kdpipe.methods.noisy import perturbed
@@ -43,11 +44,11 @@ def gradient(loss):
 def test_the_reference_values():
     target, others = decoupled_losses(S, T, Y, 4)
     found = [
-        soft_target_losses(S, T, 4).mean(),
+        KIND.soft_target_losses(S, T, 4).mean(),
         logit_loss(S, T),
         (target + 8 * others).mean(),
         16 * sum(correlation_losses(S, T, 4)),
-        soft_target_losses(standardised(S), standardised(T), 2).mean(),
+        KIND.soft_target_losses(standardised(S), standardised(T), 2).mean(),
         attention_loss(MAP, WIDE),
         selectivity_loss(MAP, WIDE, "polynomial"),
         fsp_loss(*([GIVEN[f"{role}_{end}"] for end in ("first", "last")] for role in ("student", "teacher"))),
@@ -58,15 +59,15 @@ def test_the_reference_values():
 
 def test_soft_targets_gradient_and_limit():
     expected = 4 * ((S / 4).softmax(1) - (T / 4).softmax(1)) / len(S)
-    assert torch.allclose(gradient(lambda s: soft_target_losses(s, T, 4).mean()), expected)
+    assert torch.allclose(gradient(lambda s: KIND.soft_target_losses(s, T, 4).mean()), expected)
     centred = (S - T) - (S - T).mean(1, keepdim=True)
-    assert torch.allclose(soft_target_losses(S, T, 1e4), centred.square().sum(1) / 10, rtol=1e-3)
+    assert torch.allclose(KIND.soft_target_losses(S, T, 1e4), centred.square().sum(1) / 10, rtol=1e-3)
 
 
 def test_logit_regression_sees_a_shift_that_soft_targets_ignore():
     assert torch.allclose(gradient(lambda s: logit_loss(s, T)), (S - T) / len(S))
     assert logit_loss(T + 3, T).item() == pytest.approx(5 * 9 / 2)
-    assert soft_target_losses(T + 3, T, 4).abs().max() < 1e-12
+    assert KIND.soft_target_losses(T + 3, T, 4).abs().max() < 1e-12
 
 
 def test_noise_is_multiplicative_and_chosen_by_image():
@@ -134,7 +135,7 @@ def test_a_peer_teaches_without_learning():
 def test_decoupling_splits_the_ordinary_kl():
     target, others = decoupled_losses(S, T, Y, 4)
     rest = 1 - (T / 4).softmax(1)[torch.arange(4), Y]
-    assert torch.allclose(target + rest * others, soft_target_losses(S, T, 4))
+    assert torch.allclose(target + rest * others, KIND.soft_target_losses(S, T, 4))
     assert all(part.isfinite().all() for part in decoupled_losses(1e3 * S[:, :2], 1e3 * T[:, :2], Y % 2, 1))
 
 

@@ -1,21 +1,22 @@
+from dataclasses import replace
+
 import pytest
 import torch
-from helpers import facts, graph_of, job_of, photos, picture, ran, save, stage_folder, write_spec
+from helpers import bare_job, facts, job_of, photos, picture, ran, save, saved_network, stage_folder, write_spec
 from safetensors.torch import load_file
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from kdpipe.data.feed import Feed
 from kdpipe.data.images import Images
-from kdpipe.data.views import Augmentation, Views
-from kdpipe.job import Job
-from kdpipe.models.build import build, load
-from kdpipe.models.network import Blueprint
-from kdpipe.pipeline.graph.student import _fallback
-from kdpipe.specs.model import Teacher
-from kdpipe.specs.recipe import Recipe
+from kdpipe.data.views import Views
+from kdpipe.facts.data import Augmentation
+from kdpipe.facts.models import Blueprint
+from kdpipe.facts.training import Fallback, MethodChoice
+from kdpipe.models.build import build
+from kdpipe.recipe import effort
 from kdpipe.tasks import student
+from kdpipe.tasks.teaching import teaching
 from kdpipe.training.machine import Machine
-from kdpipe.training.targets import teaching
 
 
 @pytest.mark.parametrize(
@@ -29,7 +30,7 @@ from kdpipe.training.targets import teaching
     ],
 )
 def test_built_in_models_have_the_published_sizes(tmp_path, name, channels, side, parameters):
-    network = build(Blueprint(name, 10, channels, [side, side], [0.5], [0.5]), Job(tmp_path, tmp_path))
+    network = build(Blueprint(name, 10, channels, [side, side], [0.5], [0.5]), bare_job(tmp_path))
     assert sum(parameter.numel() for parameter in network.parameters()) == parameters
     assert network(network.example()).shape == (2, 10)
 
@@ -38,7 +39,7 @@ def test_hints_train_only_up_to_the_guided_layer(session, project):
     init = {"method": "hint", "epochs": 3, "teacher_layers": "layer2", "student_layers": "conv2"}
     ran(session.run(write_spec(project, init=init), until="init"))
     about, trained = facts(project, "init"), load_file(stage_folder(project, "init") / "model.safetensors")
-    fresh = build(Blueprint(**about["blueprint"]), Job(project, project)).body.state_dict()
+    fresh = build(Blueprint(**about["blueprint"]), bare_job(project)).body.state_dict()
     assert trained.keys() == fresh.keys()
     assert {key.split(".")[0] for key in fresh if not torch.equal(fresh[key], trained[key])} == {"conv1", "conv2"}
     assert about["history"][-1]["losses"]["hint"] < about["history"][0]["losses"]["hint"]
@@ -73,17 +74,17 @@ def test_stored_views_teach_what_a_live_teacher_would(session, project):
 
 def test_stored_outputs_belong_to_the_views_that_the_student_sees(finished, tmp_path):
     job, machine = job_of(finished / "spec.json", "distill", tmp_path), Machine(torch.device("cpu"), False)
-    teacher = load(Job(finished, finished, inputs={"teacher": stage_folder(finished, "teacher")}), "teacher")
-    images = Images(job.inputs["data"], "train")
+    teacher = saved_network(stage_folder(finished, "teacher"))
+    images = Images(job.inputs.data.folder, "train")
     feed = Feed(images, Augmentation(True, True), 16, 5, machine.device, stored_views=2)
     for epoch in range(3):
         batch = feed.batch(epoch, 1)
         expected = teacher(batch.images(teacher.size))
-        assert torch.allclose(teaching(job, machine, images)(batch).logits, expected, atol=1e-4)
-    job.settings["view_average"] = 1.0
+        assert torch.allclose(teaching(job, job.settings, job.inputs, machine)(batch).logits, expected, atol=1e-4)
+    job.settings = replace(job.settings, view_average=1.0)
     other, averaged = Views(images.pixels(batch.rows), feed.augmentation, batch.rows, 1), feed.batch(2, 1)
     mean = (expected + teacher(other.render(teacher.size, machine.device))) / 2
-    assert torch.allclose(teaching(job, machine, images)(averaged).logits, mean, atol=1e-4)
+    assert torch.allclose(teaching(job, job.settings, job.inputs, machine)(averaged).logits, mean, atol=1e-4)
 
 
 def test_weights_are_averaged_over_the_last_steps(project, tmp_path):
@@ -93,7 +94,7 @@ def test_weights_are_averaged_over_the_last_steps(project, tmp_path):
             p.clone() for g in optimizer.param_groups for p in g["params"] if len(p) == 42 and p.ndim == 1
         )
     ):
-        assert student.train(job)["kept_epoch"] == 4
+        assert student.train(job).kept_epoch == 4
     expected = torch.stack(seen[-len(seen) // 4 :]).mean(0)
     assert torch.allclose(load_file(tmp_path / "out/model.safetensors")["fc1.bias"], expected, atol=1e-6)
     assert not torch.allclose(seen[-1], expected, atol=1e-6)
@@ -102,22 +103,23 @@ def test_weights_are_averaged_over_the_last_steps(project, tmp_path):
 @pytest.mark.parametrize("blind", ["", "beaten", "unsure"])
 def test_the_default_recipe_gives_up_on_a_teacher_that_cannot_see(finished, tmp_path, blind):
     job = job_of(finished / "spec.json", "distill", tmp_path)
-    labels = {"methods": [{"method": "labels", "options": {"smoothing": 0.1}}]}
-    job.settings["fallback"] = labels | {"to_beat": 2.0 if blind == "beaten" else 0.5, "rare_detail": blind == "unsure"}
+    labels = [MethodChoice("labels", {"smoothing": 0.1})]
+    fallback = Fallback(labels, to_beat=2.0 if blind == "beaten" else 0.5, rare_detail=blind == "unsure")
+    job.settings = replace(job.settings, fallback=fallback)
     found = student.train(job)
-    assert ("soft targets" in found["history"][0]["losses"], bool(found["notes"])) == (not blind, bool(blind))
+    assert ("soft targets" in found.history[0].losses, bool(found.notes)) == (not blind, bool(blind))
 
 
 def test_the_fallback_trains_as_if_there_were_no_unlabelled_images(session, project, monkeypatch):
     photos(project / "more", 60, start=100)
-    monkeypatch.setattr(Recipe, "speed", 4e-4)  # so that the number of images decides the default epochs
+    # So slow that the number of images decides the default epochs.
+    monkeypatch.setattr(effort, "_SPEEDS", dict.fromkeys(effort._SPEEDS, 4e-4))
     spec = write_spec(project, data={"unlabeled": "more"}, distill={"epochs": None, "batch_size": None})
     ran(session.run(spec, until="targets"))
-    graph = graph_of(spec)
-    graph.spec = graph.spec.model_copy(update={"teacher": Teacher()})
+    monkeypatch.setattr("kdpipe.stages.student.may_fall_back", lambda spec: True)  # as with the default teacher
     job, baseline = (job_of(spec, name, project / name) for name in ("distill", "baseline"))
-    job.settings["fallback"] = _fallback(graph, None) | {"to_beat": 2.0}
-    assert "unlabeled" in job.inputs and job.settings["schedule"]["epochs"] < baseline.settings["schedule"]["epochs"]
+    job.settings = replace(job.settings, fallback=replace(job.settings.fallback, to_beat=2.0))
+    assert job.inputs.unlabeled and job.settings.schedule.epochs < baseline.settings.schedule.epochs
     student.train(job), student.train(baseline)
     assert (job.out / "model.safetensors").read_bytes() == (baseline.out / "model.safetensors").read_bytes()
 
@@ -125,11 +127,11 @@ def test_the_fallback_trains_as_if_there_were_no_unlabelled_images(session, proj
 def test_the_baseline_is_trained_as_the_student_is(project, tmp_path):
     asked = {"optimizer": "sgd", "lr": 0.03, "weight_decay": 0.2, "weight_average": 0.25}
     spec = write_spec(project, distill=asked)
-    distill, baseline = (job_of(spec, name, tmp_path).settings["schedule"] for name in ("distill", "baseline"))
-    assert baseline == distill and (baseline["optimizer"], baseline["lr"], baseline["average"]) == ("sgd", 0.03, 0.25)
+    distill, baseline = (job_of(spec, name, tmp_path).settings.schedule for name in ("distill", "baseline"))
+    assert baseline == distill and (baseline.optimizer, baseline.lr, baseline.average) == ("sgd", 0.03, 0.25)
     spec = write_spec(project, distill=asked | {"method": "apprentice", "scheme": "C"})
-    start = job_of(spec, "baseline", tmp_path).settings["schedule"]
-    assert start == baseline | {"lr": 0.1}, "a rate for fine-tuning would hold back a new network"
+    start = job_of(spec, "baseline", tmp_path).settings.schedule
+    assert start == replace(baseline, lr=0.1), "a rate for fine-tuning would hold back a new network"
 
 
 @pytest.mark.parametrize("flawed", [True, False])
@@ -142,7 +144,7 @@ def test_without_crops_rare_flaws_are_still_protected_and_other_data_is_left_alo
     spec = write_spec(tmp_path, data={"augment": False, "val_fraction": 0.25})
     assert "augment" in ran(session.plan(spec))
     for name in ("teacher", "baseline"):
-        assert job_of(spec, name, tmp_path / name).settings.get("backdrops") == (flawed or None)
+        assert job_of(spec, name, tmp_path / name).settings.backdrops == flawed
 
 
 def test_a_loss_that_turns_nan_stops_the_stage(session, project):

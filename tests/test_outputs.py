@@ -1,12 +1,15 @@
 import csv
 import json
+from dataclasses import replace
 
 import numpy as np
 import pytest
 from helpers import photos, ran, write_spec
 
 import kdpipe
-from kdpipe.report import metrics, verdict
+from kdpipe.labels.single import KIND, threshold_for
+from kdpipe.record import to_json
+from kdpipe.report import verdict
 
 
 def snapshot(folder):
@@ -38,9 +41,9 @@ def test_a_student_at_chance_misses_a_gate(session, project):
 
 
 def test_always_the_commonest_class_is_chance_whatever_its_top_1():
-    scores = metrics.scores(np.tile([1.0, 0], (100, 1)), np.array([0] * 95 + [1] * 5))
+    scores = KIND.scores(np.tile([1.0, 0], (100, 1)), np.array([0] * 95 + [1] * 5))
     assert verdict.chance_gate(scores, ["good", "flawed"])
-    assert not verdict.chance_gate({"balanced_accuracy": 0.61}, ["good", "flawed"])
+    assert not verdict.chance_gate(replace(scores, balanced_accuracy=0.61), ["good", "flawed"])
 
 
 def test_the_replaced_bundle_outlives_gc_and_reruns(session, project):
@@ -95,16 +98,16 @@ def test_results_hold_every_score(finished):
 
 
 def test_always_good_scores_half_in_balanced_accuracy():
-    scores = metrics.scores(np.tile([1.0, 0, -1], (100, 1)), np.array([0] * 95 + [1] * 5))
-    assert (scores["top1"], scores["balanced_accuracy"], scores["recall"]) == (0.95, 0.5, [1, 0, None])
+    scores = KIND.scores(np.tile([1.0, 0, -1], (100, 1)), np.array([0] * 95 + [1] * 5), in_full=True)
+    assert (scores.top1, scores.balanced_accuracy, scores.recall) == (0.95, 0.5, [1, 0, None])
 
 
 def test_the_gains_interval_covers_the_true_gain_nineteen_times_in_twenty():
     random, covered = np.random.default_rng(0), 0
     for _ in range(1000):
         case = random.choice(4, 300, p=[0.8, 0.07, 0.03, 0.1])  # both right, only ours, only the baseline, neither
-        gain = metrics.gain(np.eye(2)[(case > 1) * 1], np.eye(2)[case % 2], np.zeros(300, int))
-        covered += gain["low"] <= 0.04 <= gain["high"]
+        gain = KIND.gain(np.eye(2)[(case > 1) * 1], np.eye(2)[case % 2], np.zeros(300, int))
+        covered += gain.low <= 0.04 <= gain.high
     assert 930 <= covered <= 975
 
 
@@ -112,14 +115,15 @@ def test_the_temperature_undoes_overconfidence():
     random = np.random.default_rng(0)
     logits = 2 * random.normal(size=(5000, 4))
     labels = (logits + random.gumbel(size=logits.shape)).argmax(1)
-    assert metrics.fit_temperature(3 * logits, labels) == pytest.approx(3, rel=0.06)
-    assert metrics.calibration_error(logits, labels) < 0.03 < 0.1 < metrics.calibration_error(3 * logits, labels)
+    assert KIND.fit_temperature(3 * logits, labels) == pytest.approx(3, rel=0.06)
+    assert KIND.calibration_error(logits, labels) < 0.03 < 0.1 < KIND.calibration_error(3 * logits, labels)
 
 
 def test_a_threshold_is_chosen_on_validation_and_scored_on_test():
     val = np.array([0.9, 0.7, 0.5, 0.25, 0.1]), np.array([1, 1, 1, 1, 0], bool)
     test = np.array([0.6, 0.4, 0.55, 0.1]), np.array([1, 1, 0, 0], bool)
-    assert metrics.threshold_for(0.75, val, test) == {
+    assert to_json(threshold_for("flawed", 0.75, val, test)) == {
+        "class": "flawed",
         "wanted": 0.75,
         "threshold": 0.5,
         "recall": 0.5,

@@ -12,11 +12,12 @@ from helpers import network
 from torch import nn
 from torch.nn import functional as F
 
+from kdpipe.driver.outputs import Outputs
 from kdpipe.errors import KdpipeError
 from kdpipe.files import file_digest
 from kdpipe.methods.review import level_loss
 from kdpipe.pipeline import digests, host
-from kdpipe.pipeline.outputs import Outputs
+from kdpipe.pipeline.request import Request
 from kdpipe.training import mps
 
 
@@ -75,7 +76,7 @@ def test_a_dead_workers_pipe_may_raise_einval(monkeypatch):
         process.stdin = Pipe()
     monkeypatch.setattr(host, "_start", lambda: process)
     with pytest.raises(KdpipeError, match="was killed"):
-        host.Host().run({}, print, threading.Event())
+        host.Host().run(Request("", "", {}, ("", {}), ("", {}), {}, alone=False), print, threading.Event())
 
 
 def test_a_file_that_a_spreadsheet_holds_is_named_and_nothing_changes(tmp_path, monkeypatch):

@@ -15,10 +15,10 @@ import numpy as np
 import psutil
 import pytest
 import torch
-from helpers import built, checkpoints, facts_of, is_alive, ran, start, wait_for, write_spec
+from helpers import bare_job, built, checkpoints, facts_of, is_alive, ran, start, wait_for, write_spec
 from safetensors.torch import load_file
 
-from kdpipe.job import Job, Team
+from kdpipe.job import Team
 from kdpipe.pipeline import scheduler
 from kdpipe.pipeline.builder import Builder
 from kdpipe.pipeline.display import Display
@@ -102,19 +102,18 @@ def test_an_absent_scheduler_is_named(session, project, monkeypatch):
 
 def test_a_scheduler_that_is_away_between_two_builds_is_not_called_absent(luigid, tmp_path, monkeypatch):
     monkeypatch.setenv("no_proxy", "127.0.0.1")
-    seen, late = (
-        Builder(Store(tmp_path / "store"), [], Display(quiet=True), Resources(scheduler=luigid.url)) for _ in range(2)
-    )
-    scheduler.build([], seen, 1)
+    builder = Builder(Store(tmp_path / "store"), [], Display(quiet=True), Resources(scheduler=luigid.url))
+    seen, late = (scheduler.Scheduling(builder, luigid.url, builder.display.say) for _ in range(2))
+    seen.build([], 1)
     luigid.kill()
-    scheduler.build([], seen, 1)
+    seen.build([], 1)
     restart = threading.Timer(0.5, luigid.start)
     restart.start()
     try:
-        scheduler.build([], late, 1)
+        late.build([], 1)
     finally:
         restart.join()
-    assert late.scheduler_found
+    assert late._has_answered
 
 
 def weights(folder, result):
@@ -182,7 +181,7 @@ def test_ranks_divide_a_pass_and_all_get_the_whole(tmp_path):
             return np.arange(start, stop)
 
         (own := tmp_path / str(number)).mkdir()
-        job = Job(own, own, team=Threads(number, barrier, board))
+        job = bare_job(own, team=Threads(number, barrier, board))
         return job.rows(own / "rows.npy", [15], int, block, label="", chunk=4).tolist()
 
     with ThreadPoolExecutor(3) as pool:

@@ -29,6 +29,11 @@ def test_paths_as_people_type_them(read, tmp_path, monkeypatch, path):
     assert project.name == "job"
 
 
+def test_a_utf_16_spec_is_read(read):
+    content = json.dumps({"name": "é", "data": {"path": "my/photos"}}, ensure_ascii=False)
+    assert read(content.encode("utf-16")).name == "é"
+
+
 def test_every_error_comes_at_once_with_its_path(read):
     with pytest.raises(InputError) as caught:
         read(
@@ -65,7 +70,6 @@ def test_every_error_comes_at_once_with_its_path(read):
         ('{"seed": ' + "9" * 5000 + "}", "too many digits"),
         ("[]", "one JSON object"),
         ("", "line 1, column 1"),
-        ('{"name": "é"}'.encode("utf-16"), "UTF-8"),
         ("[" * 100_000, "nested too deeply"),
         ("[" * 20 + "1" + "]" * 20, "nested too deeply"),
         (" " * 1_000_001, "the limit is 1,000,000"),

@@ -1,13 +1,16 @@
 import csv
 import json
 import statistics
+from dataclasses import replace
 
 import pytest
 from helpers import command, write_spec
 
 import kdpipe
-from kdpipe.pipeline.graph.state import Graph
+from kdpipe.facts.delivery import BundleFacts
+from kdpipe.record import from_json, to_json
 from kdpipe.report import comparison, verdict
+from kdpipe.stages import resolve
 
 
 def built_in(result):
@@ -55,8 +58,12 @@ def test_a_cells_keys_are_those_of_its_spec_alone(session, project, monkeypatch,
     def keys(result):
         return {stage.name: stage.id for stage in result.stages}
 
+    def plan(*arguments, resolved=resolve.plan):
+        models = yield from resolved(*arguments)
+        return replace(models, student=replace(models.student, pretrained=pretrained))
+
     # The model that weighs the augmentations is the student, if that is pretrained.
-    monkeypatch.setattr(Graph, "pretrained_student", pretrained)
+    monkeypatch.setattr(resolve, "plan", plan)
     models, data = ["lenet5_half", "lenet5"], {"augment": {}}
     first, second = map(keys, session.plan(write_spec(project, data=data, sweep={"student.model": models})).runs)
     assert second == keys(session.plan(write_spec(project, data=data, student={"model": models[1]})))
@@ -68,11 +75,13 @@ def results(finished):
     def make(name, val, test=0.9, ms=1, data="same", recall=None, balanced=None, **limits):
         result = json.loads((finished / "runs/spec/results.json").read_bytes())
         details = result["details"]
-        scores = {"top1": val, "balanced_accuracy": balanced or val, "recall": recall or [val] * 3}
-        details["files"]["float"] |= {"val": scores, "top1": test, "recall": [test] * 3, "latency": {"p50": ms}}
+        scores = {"top1": val, "balanced_accuracy": balanced or val, "error": 0.0, "recall": recall or [val] * 3}
+        latency = {"p50": ms, "p95": ms}
+        details["files"]["float"] |= {"val": scores, "top1": test, "recall": [test] * 3, "latency": latency}
         details["variant"] |= {"settings": name, "data": data}
         details["limits"] |= limits
-        details["gates"] = verdict.gates(details["files"]["float"], details["limits"], details["classes"])
+        facts = from_json(BundleFacts, details)
+        details["gates"] = to_json(verdict.gates(facts.files["float"], facts.limits, details["classes"]))
         passed = all(gate["passed"] for gate in details["gates"])
         return result | {"name": name, "status": "ok" if passed else "gate_missed"}
 

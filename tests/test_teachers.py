@@ -1,16 +1,18 @@
 import json
 import os
+from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
-from helpers import CLASSES, built, facts, photos, ran, stage_folder, write_spec
+from helpers import CLASSES, bare_job, built, facts, photos, ran, saved_network, stage_folder, write_spec
 from safetensors.torch import load_file, save_file
 
 from kdpipe.data.images import Images
-from kdpipe.data.views import Augmentation, Views
-from kdpipe.job import Job
-from kdpipe.models.build import load
+from kdpipe.data.views import Views
+from kdpipe.facts.data import Augmentation
+from kdpipe.facts.models import ModelFacts
+from kdpipe.record import from_json
 from kdpipe.training.frozen import FrozenTeacher
 from kdpipe.training.inference import eager
 from kdpipe.training.machine import Machine
@@ -193,10 +195,11 @@ def test_a_model_that_returns_probabilities_is_refused(session, project):
 
 @pytest.mark.parametrize(("bfloat16", "convolutional"), [(False, True), (False, False), (True, False)])
 def test_a_faster_teacher_keeps_its_answers(finished, tmp_path, bfloat16, convolutional):
-    job = Job(tmp_path, tmp_path, inputs={"teacher": stage_folder(finished, "teacher")})
-    network, train = load(job, "teacher"), Images(stage_folder(finished, "data"), "train")
-    about = {"flops": 10**9, "convolutional": convolutional}
-    frozen = FrozenTeacher(network, about, Machine(torch.device("cpu"), bfloat16), train, 10**6, job)
+    network, train = saved_network(stage_folder(finished, "teacher")), Images(stage_folder(finished, "data"), "train")
+    model = replace(
+        from_json(ModelFacts, facts(finished, "resolve")["teachers"][0]), flops=10**9, convolutional=convolutional
+    )
+    frozen = FrozenTeacher(network, model, Machine(torch.device("cpu"), bfloat16), train, 10**6, bare_job(tmp_path))
     views = Views(train.pixels(slice(20))).render(network.size, torch.device("cpu"))
     exact = eager(network.trunk())(views)
     assert (frozen.fastest(views) - exact).norm() < 0.05 * exact.norm()
@@ -209,8 +212,7 @@ def test_last_blocks_learn_on_stored_views_and_hand_their_features_on(session, p
     changes = {"finetune": {"layers": "last", "epochs": 2}, "distill": {"views": 2}}
     result = session.run(write_spec(project, teacher, **changes), until="targets")
     assert "finetune" in ran(result)
-    job = Job(project, project, inputs={name: built(project, result, name) for name in ("teacher", "finetune")})
-    before, after = (load(job, name) for name in job.inputs)
+    before, after = (saved_network(built(project, result, name)) for name in ("teacher", "finetune"))
     changed = [not a.equal(b) for a, b in zip(before.state_dict().values(), after.state_dict().values(), strict=True)]
     assert not any(changed[: len(changed) // 3]) and all(changed[-8:-3])
     train = Images(built(project, result, "data"), "train")

@@ -2,14 +2,14 @@ import copy
 
 import pytest
 import torch
+from helpers import bare_job
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
-from kdpipe.job import Job
+from kdpipe.facts.models import Blueprint
 from kdpipe.models import layers
 from kdpipe.models.build import build
-from kdpipe.models.network import Blueprint
 from kdpipe.training.depthwise import DepthwiseConv
 from kdpipe.training.machine import Machine
 from kdpipe.training.optimizer import Muon
@@ -45,5 +45,5 @@ def test_muons_steps_are_about_the_size_of_adams_whatever_the_gradients(shape):
     ],
 )
 def test_stages_end_where_the_resolution_changes(tmp_path, model, ends):
-    network = build(Blueprint(model, 3, 3, [64, 64], [0.5], [0.5]), Job(tmp_path, tmp_path))
+    network = build(Blueprint(model, 3, 3, [64, 64], [0.5], [0.5]), bare_job(tmp_path))
     assert [layer.name for layer in layers.stage_ends(network)] == ends

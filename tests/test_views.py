@@ -7,7 +7,8 @@ from hypothesis import strategies as st
 
 from kdpipe.data.feed import Feed
 from kdpipe.data.images import Images
-from kdpipe.data.views import Augmentation, Views
+from kdpipe.data.views import Views
+from kdpipe.facts.data import Augmentation
 
 CPU = torch.device("cpu")
 EVERYTHING = Augmentation(True, True, True, True)
