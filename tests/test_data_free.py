@@ -10,6 +10,7 @@ from safetensors.torch import load_file, save_file
 
 import kdpipe
 from kdpipe.data.feed import Rounds
+from kdpipe.facts.training import Schedule
 from kdpipe.job import ALONE
 from kdpipe.methods.base import Teaching
 from kdpipe.methods.dafl import Dafl
@@ -18,7 +19,6 @@ from kdpipe.models.inherit import inherit
 from kdpipe.specs.methods import METHODS
 from kdpipe.tasks import data_free
 from kdpipe.training.machine import Machine
-from kdpipe.training.optimizer import Schedule
 from kdpipe.training.step import Step
 
 

@@ -7,25 +7,37 @@ import numpy as np
 import onnx
 import pytest
 import torch
-from helpers import built, command, facts_of, job_of, network, ran, weights_after_a_stop, write_spec
+from helpers import (
+    bare_job,
+    built,
+    command,
+    facts_of,
+    job_of,
+    network,
+    ran,
+    saved_network,
+    weights_after_a_stop,
+    write_spec,
+)
 from safetensors.torch import load_file
 
 from kdpipe.data.feed import Feed
 from kdpipe.data.images import Images
-from kdpipe.data.views import Augmentation
 from kdpipe.device.predict import Classifier
 from kdpipe.export import onnx_file
+from kdpipe.export.formats import Deliverable
 from kdpipe.export.packing import packed
-from kdpipe.job import Job
+from kdpipe.facts.data import Augmentation
+from kdpipe.facts.delivery import Interface
+from kdpipe.facts.models import Blueprint, Pairing
+from kdpipe.facts.training import MethodChoice
 from kdpipe.methods.apprentice import Rounding, rounded
 from kdpipe.models import growth
-from kdpipe.models.build import build, load
-from kdpipe.models.network import Blueprint
+from kdpipe.models.build import build
 from kdpipe.specs.methods import INIT_METHODS, METHODS
 from kdpipe.tasks import student
 from kdpipe.tasks.fitting import fresh
 from kdpipe.training.machine import Machine
-from kdpipe.training.optimizer import Schedule
 from kdpipe.training.step import Step
 
 ROOT, CPU = Path(__file__).parent.parent, Machine(torch.device("cpu"), False)
@@ -58,9 +70,14 @@ def assembled(session, folder, tmp_path, distill, **changes):
     spec = spec_for(folder, distill, **changes)
     ran(session.run(spec, until="resolve" if distill.get("method") == "rocket" else "targets"))
     job = job_of(spec, "distill", tmp_path)
-    method = student.assemble(job, fresh(job, job.settings, 0), CPU, job.settings["methods"], "targets" in job.inputs)
+    method = student.assemble(job, fresh(job, job.settings, 0), CPU)
     feed = Feed(
-        Images(job.inputs["data"], "train"), Augmentation(True, True), 8, 0, CPU.device, job.settings.get("views")
+        Images(job.inputs.data.folder, "train"),
+        Augmentation(True, True),
+        8,
+        0,
+        CPU.device,
+        job.settings.views if job.inputs.targets else 0,
     )
     return method.train(), feed.batch(0, 0), job
 
@@ -77,9 +94,9 @@ def test_it_learns_resumes_exactly_and_exports_the_student_alone(session, shared
         case in ("labels", "mutual", "rocket", "projection")
     )
 
-    plain = build(Blueprint(**facts_of(shared, result, "distill")["blueprint"]), Job(shared, shared))
+    plain = build(Blueprint(**facts_of(shared, result, "distill")["blueprint"]), bare_job(shared))
     assert load_file(weights).keys() == plain.body.state_dict().keys()
-    untrained = onnx_file.export(plain, onnx_file.Interface(list("abc"), 3, "stretch", 17, "uint8_nhwc", None))
+    untrained = onnx_file.export(Deliverable(plain, Interface(3, "stretch", 17, "uint8_nhwc", None), list("abc")))
     files = (onnx.load_from_string(untrained), onnx.load(built(shared, result, "export") / "float.onnx"))
     layers = [
         [node.op_type for node in file.graph.node if node.op_type in ("Conv", "Gemm", "MatMul")] for file in files
@@ -96,15 +113,16 @@ def test_timm_models_and_transformers_need_no_settings(own, its, method):
     from kdpipe.tasks.fitting import method_class
 
     kind, learner, teacher = (
-        method_class({"method": method}, None),
+        method_class(MethodChoice(method, {}), None),
         network(f"timm:{own}", 64),
         network(f"timm:{its}", 64),
     )
-    wish = {"method": method, "teacher_layers": None, "student_layers": None, "spatial": True}
-    pairs = layers.pair(teacher.requires_grad_(False), learner, "distill", wish)
+    entry = METHODS[method]
+    pairing = Pairing("distill", method, None, None, entry.pairs_middle, entry.least_pairs, spatial=True)
+    pairs = layers.pair(teacher.requires_grad_(False), learner, pairing)
     tap = Tap(teacher, [first for first, _ in pairs], kind.wants_maps_before_relu)
     teaching = Teaching(lambda batch: tap(batch.images((64, 64))), teacher.head().in_features, pairs)
-    options = {key: setting.default for key, setting in METHODS[method].settings.items()}
+    options = {key: setting.default for key, setting in entry.settings.items()}
     made = kind(learner, teaching, options, [network(f"timm:{own}", 64, 1)] * (method == "rocket")).train()
     losses = made.objective(noise_batch(), torch.ones(()))
     sum(loss for name, loss in losses.items() if name != "labels").backward()
@@ -167,7 +185,7 @@ def test_rockets_hint_never_reaches_the_booster(session, shared, tmp_path):
 
 def test_each_adversarial_step_changes_only_its_own_network(session, shared, tmp_path):
     method, batch, job = assembled(session, shared, tmp_path, {"method": "adversarial"})
-    step = Step(method, Schedule(**job.settings["schedule"]), CPU, job.team)
+    step = Step(method, job.settings.schedule, CPU, job.team)
     for update, owner in zip(list(step.updates), ("discriminator", "network"), strict=True):
         before, step.updates = {key: value.clone() for key, value in method.state_dict().items()}, [update]
         step(batch, torch.ones(()), 1.0)
@@ -202,9 +220,9 @@ def test_one_more_generation_trains_only_that_one(session, shared):
     assert {name for name in ran(three) if name.startswith(("teacher", "distill", "baseline"))} == {"distill"}
     assert built(shared, three, "distill_2") == built(shared, two, "distill")
     job = job_of(spec, "targets_2", shared / "job")
-    assert job.inputs["teacher"] == built(shared, three, "distill_2")
+    assert job.inputs.teacher.folder == built(shared, three, "distill_2")
     jobs = [job_of(spec, name, shared / "job") for name in ("teacher", "distill_1", "distill_2", "distill")]
-    starts = {fresh(job, job.settings, job.settings["schedule"]["seed"]).body.fc1.weight.sum().item() for job in jobs}
+    starts = {fresh(job, job.settings, job.settings.schedule.seed).body.fc1.weight.sum().item() for job in jobs}
     assert len(starts) == 4
     assert {"teacher", "generation_1", "generation_2", "student", "ensemble"} <= three.accuracy.keys()
 
@@ -212,7 +230,7 @@ def test_one_more_generation_trains_only_that_one(session, shared):
 def test_an_ensemble_of_generations_averages_probabilities():
     from scipy.special import softmax
 
-    from kdpipe.report.metrics import ensemble
+    from kdpipe.labels.single import ensemble
 
     members = list(3 * np.random.default_rng(0).standard_normal((3, 4, 5)))
     assert np.allclose(softmax(ensemble(members), axis=1), softmax(members, axis=2).mean(0))
@@ -227,10 +245,10 @@ def test_an_ensemble_teaches_its_mean_logits_on_unlabelled_images_too(session, s
     result = session.run(spec_for(shared, {"method": "logits"}, **changes))
     assert ran(result) & {"teacher", "teacher_2"} == {"teacher_2"} and result.accuracy["onnx"] > 0.7
     method, _, job = assembled(session, shared, tmp_path, {"method": "logits"}, **changes)
-    images = Images(job.inputs["data"], "train", job.inputs["unlabeled"])
-    batch = Feed(images, Augmentation(True, True), 64, 0, CPU.device, job.settings["views"]).batch(0, 0)
-    stored = Job(shared, shared, inputs={name: built(shared, result, name) for name in ("teacher", "teacher_2")})
-    mean = sum(load(stored, name)(batch.images((24, 24))) for name in stored.inputs) / 2
+    images = Images(job.inputs.data.folder, "train", job.inputs.unlabeled.folder)
+    batch = Feed(images, Augmentation(True, True), 64, 0, CPU.device, job.settings.views).batch(0, 0)
+    stored = [saved_network(built(shared, result, name)) for name in ("teacher", "teacher_2")]
+    mean = sum(teacher(batch.images((24, 24))) for teacher in stored) / 2
     assert (batch.labels < 0).any() and torch.allclose(method.teacher(batch).logits, mean, atol=1e-4)
 
 
@@ -250,7 +268,7 @@ def test_low_precision_weights_are_few_learn_and_pack_without_loss(levels, shrin
         Rounding(levels)(weight).sum().backward()
         weight.data = rounded(weight.data, levels)
         assert weight.grad.all() and max(len(row.unique()) for row in weight) <= 2 * levels + 1
-    plain = onnx_file.export(model, onnx_file.Interface(list("abc"), 3, "stretch", 13, "uint8_nhwc", None))
+    plain = onnx_file.export(Deliverable(model, Interface(3, "stretch", 13, "uint8_nhwc", None), list("abc")))
     frames, small = np.random.default_rng(0).integers(0, 256, (2, 24, 24, 3), np.uint8), packed(plain)
     assert len(plain) > shrinkage * len(small)
     assert np.allclose(Classifier(small).run(frames, "logits"), Classifier(plain).run(frames, "logits"), atol=1e-4)
