@@ -59,7 +59,7 @@ def test_a_failed_download_gives_one_message(project):
     result = json.loads(done.stdout)
     assert (done.returncode, result["status"]) == (1, "failed")
     assert "Could not download the pretrained weights of timm:test_resnet" in result["error"]
-    assert {stage["name"]: stage["state"] for stage in result["stages"]}["teacher"] == "failed"
+    assert {stage["name"]: stage["state"] for stage in result["stages"]}["resolve"] == "failed"
 
 
 @linux
