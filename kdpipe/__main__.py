@@ -1,5 +1,6 @@
 """The command's entry point. It takes over signals before anything slow is imported."""
 
+import gc
 import io
 import signal
 import sys
@@ -9,6 +10,7 @@ from kdpipe.errors import Interrupted
 
 def main() -> None:
     received = []
+    gc.set_threshold(200_000)  # importing, and listing images, make many objects and no garbage
 
     def interrupt(number: int, _: object) -> None:
         received.append(number)

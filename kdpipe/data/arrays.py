@@ -14,10 +14,9 @@ from kdpipe import limits
 from kdpipe.data.columns import Column
 from kdpipe.data.items import Item
 from kdpipe.data.listing import SPLITS, Entry, split_named, standing_for
-from kdpipe.data.tables import as_text
+from kdpipe.data.tables import as_text, read_text
 from kdpipe.errors import InputError, some
 from kdpipe.job import Array
-from kdpipe.specs.load import read_text
 
 _LARGEST_NORMALISED = 8  # in standard deviations
 
@@ -69,7 +68,7 @@ def read_cifar(entry: Entry, all_entries: list[Entry]) -> list[Item]:
     records = np.memmap(entry.path, np.uint8, "r").reshape(-1, label_bytes + 3072)
     labels: Array = records[:, label_bytes - 1]
     for names in (other for other in all_entries if other.label == "names"):
-        labels = np.array(read_text(Path(names.path), limits.LIST_BYTES).split())[records[:, label_bytes - 1]]
+        labels = np.array(read_text(Path(names.path)).split())[records[:, label_bytes - 1]]
     return _items(entry.path, records[:, label_bytes:].reshape(-1, 3, 32, 32), labels, entry.split)
 
 

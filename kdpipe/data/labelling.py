@@ -259,9 +259,12 @@ class Labelling:
             listing.notes.append(
                 f"The labels are the list's. These folders are no classes: {some(sorted(self._classes))}."
             )
-        unlabelled = []
+        unlabelled, are_unlisted = [], not self._listed
         for key in layout | self._listed:
             placed, listed = layout.get(key), self._listed.get(key)
+            if are_unlisted and placed and placed.label and placed.split not in (UNLABELED, IGNORED):
+                listing.entries.append(placed)
+                continue
             entry = placed or self._listed[key]
             if listed:
                 entry = entry._replace(split=listed.split or entry.split, group=listed.group)

@@ -13,6 +13,8 @@ _MASK_FOLDER = re.compile(rf"(?:.*[-_ ])?(?:{_WORDS})(?:[-_ ]?(?:class|object))?
 _LAST_WORD = re.compile(r"[-_. ][a-z]+\Z")
 _PHOTO_WORD = re.compile(r"\A(?:image|img|photo)[-_. ]|[-_. ](?:image|img|photo|rgb)\Z")
 _LOSSLESS = (".png", ".bmp", ".gif", ".tif", ".tiff", ".pgm")
+_SIGNS = (*_LOSSLESS, "mask", "gt", "truth", "seg", "label", "annotation", "trimap")
+"""A path that is a mask's holds one of these."""
 _SAMPLE, _SIDE, _LEAST_FLAT_SHARE = 4, 64, 0.85
 
 
@@ -33,6 +35,9 @@ def take_masks(tree: Tree) -> list[str]:
 
 def _suspects(tree: Tree) -> list[list[tuple[str, str]]]:
     """For each folder and way of naming, files that are named after another, each with that other."""
+    everything = "\n".join(tree.paths).lower()
+    if not any(sign in everything for sign in _SIGNS):
+        return []
     stems = {folder: list(map(_bare_name, paths)) for folder, paths in tree.images.items()}
     apart = {folder for folder in stems if any(map(_MASK_FOLDER.fullmatch, folder))}
     elsewhere: dict[str, str] = {}

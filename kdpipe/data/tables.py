@@ -15,7 +15,7 @@ from kdpipe import limits
 from kdpipe.data.columns import has_usual_name
 from kdpipe.data.listing import SUFFIXES, split_named
 from kdpipe.errors import InputError
-from kdpipe.specs.load import read_text
+from kdpipe.specs.load import read_bytes
 
 _WORKBOOKS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
 _JSON = (".json", ".jsonl", ".ndjson")
@@ -54,6 +54,15 @@ def names_image(cell: str) -> bool:
     return bool(_IMAGE_NAME.search(cell))
 
 
+def read_text(path: Path) -> str:
+    import ftfy  # a cached run without lists need not import it
+
+    try:
+        return ftfy.guess_bytes(read_bytes(path, limits.LIST_BYTES))[0].removeprefix("\ufeff")
+    except UnicodeDecodeError as error:
+        raise UnreadableTableError(f"{path} is damaged text (byte {error.start}). Save it as UTF-8.") from None
+
+
 def read_tables(path: Path, finders: Sequence[IsFound]) -> list[Table]:
     """One for each sheet. The first of `finders` to find any image shows how a text's cells are parted."""
     suffix = path.suffix.lower()
@@ -63,7 +72,7 @@ def read_tables(path: Path, finders: Sequence[IsFound]) -> list[Table]:
         elif suffix in (*_JSON, ".parquet"):
             tables = [Table(path, _from_records(_records(path)))]
         else:
-            tables = [Table(path, _text_rows(read_text(path, limits.LIST_BYTES), path, finders))]
+            tables = [Table(path, _text_rows(read_text(path), path, finders))]
         limits.refuse_over(sum(len(table.rows) for table in tables), limits.IMAGES, f"rows in {path}")
     except InputError as error:
         raise UnreadableTableError(str(error)) from None
@@ -116,7 +125,7 @@ def _records(path: Path) -> list[Any]:
             import pyarrow.parquet
 
             return list(pyarrow.parquet.read_table(path).to_pylist())
-        text = read_text(path, limits.LIST_BYTES)
+        text = read_text(path)
         if re.match(r"\s*\{.*\}\s*\n\s*\{", text) or (path.suffix.lower() != ".json" and text.lstrip()[:1] != "["):
             return [json.loads(line) for line in io.StringIO(text, newline=None) if line.strip()]
         content = json.loads(text)

@@ -1,5 +1,9 @@
 """The kinds of value that a spec holds: paths, names, sizes and counts, each with its own message."""
 
+import ast
+import contextlib
+import inspect
+import itertools
 import os
 import re
 from collections.abc import Callable
@@ -21,9 +25,26 @@ from kdpipe.errors import did_you_mean
 from kdpipe.specs.catalog import HUB, USER_CODE, model_kind
 
 
+def _describe_fields(schema: dict[str, Any], block: type[BaseModel]) -> None:
+    """From the docstring under each. pydantic's own way would parse the source at every start."""
+    for owner in (each for each in block.__mro__ if each.__module__.startswith("kdpipe")):
+        with contextlib.suppress(OSError):  # a class that was made at run time
+            body = ast.parse(inspect.getsource(owner)).body[0].body  # type: ignore[attr-defined]
+            for field, below in itertools.pairwise(body):
+                if isinstance(field, ast.AnnAssign) and isinstance(below, ast.Expr):
+                    name = ast.unparse(field.target)
+                    described = schema["properties"][block.model_fields[name].alias or name]
+                    described.setdefault("description", ast.literal_eval(below.value))
+
+
 class Block(BaseModel):
     model_config = ConfigDict(
-        extra="forbid", frozen=True, strict=True, allow_inf_nan=False, use_attribute_docstrings=True, defer_build=True
+        extra="forbid",
+        frozen=True,
+        strict=True,
+        allow_inf_nan=False,
+        json_schema_extra=_describe_fields,
+        defer_build=True,
     )
 
 

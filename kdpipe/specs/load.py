@@ -11,7 +11,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar, get_args
 
-import ftfy
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
@@ -41,7 +40,7 @@ def load(source: SpecSource, overrides: Mapping[str, Any] | None = None) -> Proj
         base, raw = Path.cwd(), parse(json.dumps(source, default=str), "The spec")
     else:
         path = Path(source).expanduser().absolute()
-        base, raw = path.parent, parse(read_text(path, limits.SPEC_BYTES), str(path))
+        base, raw = path.parent, parse(read_bytes(path, limits.SPEC_BYTES), str(path))
         if isinstance(raw, dict):
             raw.setdefault("name", path.stem)
     if not isinstance(raw, dict):
@@ -68,19 +67,16 @@ def _cell_name(choice: Json) -> str:
     return f"{re.sub(r'[^A-Za-z0-9.,=_]+', '_', words)[:80]}-{digest_of(choice)[:6]}"
 
 
-def read_text(path: Path, limit: int) -> str:
+def read_bytes(path: Path, limit: int) -> bytes:
     try:
         with path.open("rb") as file:
             limits.refuse_over(path.stat().st_size, limit, f"bytes in {path}")
-            text, _ = ftfy.guess_bytes(file.read(limit if not path.is_file() else -1))
+            return file.read(limit if not path.is_file() else -1)
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from None
-    except UnicodeDecodeError as error:
-        raise InputError(f"{path} is damaged text (byte {error.start}). Save it as UTF-8.") from None
-    return text.removeprefix("\ufeff")
 
 
-def parse(text: str, where: str) -> Any:
+def parse(text: str | bytes, where: str) -> Any:
     def without_repeats(pairs: list[tuple[str, Any]]) -> Json:
         if repeated := [key for key, count in Counter(key for key, _ in pairs).items() if count > 1]:
             raise InputError(f'{where}: the key "{repeated[0]}" is given twice.')
@@ -91,6 +87,8 @@ def parse(text: str, where: str) -> Any:
         value = json.loads(text, object_pairs_hook=without_repeats)
     except json.JSONDecodeError as error:
         raise InputError(f"{where}, line {error.lineno}, column {error.colno}: {_syntax_advice(error)}") from None
+    except UnicodeDecodeError as error:
+        raise InputError(f"{where} is not UTF-8 or UTF-16 text (byte {error.start}). Save it as UTF-8.") from None
     except RecursionError:
         raise too_deep from None
     except ValueError:

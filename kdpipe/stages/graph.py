@@ -12,7 +12,7 @@ from kdpipe.planning.context import Planning, Remarks, Setup, Steps
 from kdpipe.planning.files import Files
 from kdpipe.recipe.data import augmentation, has_rare_detail
 from kdpipe.record import from_json
-from kdpipe.specs.load import parse, read_text
+from kdpipe.specs.load import parse, read_bytes
 from kdpipe.specs.model import Spec
 from kdpipe.stages import augment, data, data_free, delivery, objective, resolve, student, teacher
 
@@ -50,6 +50,6 @@ def _without_data(planning: Planning) -> Steps[None]:
 
 def _device_timings(path: str | None) -> Timings | None:
     try:
-        return from_json(Timings, parse(read_text(Path(path), limits.SPEC_BYTES), path)) if path else None
+        return from_json(Timings, parse(read_bytes(Path(path), limits.SPEC_BYTES), path)) if path else None
     except ValidationError:
         raise InputError(f"export.device_timings: {path} was not written by `predict.py --benchmark`.") from None
