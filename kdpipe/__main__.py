@@ -30,6 +30,7 @@ def main() -> None:
             raise
         print('{"status": "interrupted", "stages": []}' if "--json" in sys.argv else "Interrupted.")
         code = 130
+    gc.freeze()  # or Python would search them all once more, as it ends
     sys.exit(128 + received[0] if received and code == 130 else code)
 
 
