@@ -13,6 +13,7 @@ from kdpipe.specs.data import Data
 
 _GROUPS = "group|patient|lesion|video|clip|sequence|participant|specimen|slide|study|encounter|burst"
 _GROUPS_WITH_ID = "subject|case|person|session|scene|track|series|seq|exam|visit|individual|serial|animal|plant|object"
+_IDS = "id|uid|no|nr|number"
 _LABELS = "labels?|class|classes|category|target|tags?"
 # By role, from the surest names to the least sure. Names are compared in lower case, letters only.
 _USUAL_NAMES = {
@@ -23,7 +24,7 @@ _USUAL_NAMES = {
         r"y|dx|diagnosis|species|breed|choice|annotations",
     ),
     "split": (r"(data)?(split|set)(name)?(?<!dataset)|subset|partition|usage",),
-    "group": (rf"({_GROUPS})(id|uid|no|nr|number|name)?|({_GROUPS_WITH_ID})(id|uid|no|nr|number)",),
+    "group": (rf"({_GROUPS})({_IDS}|name)?|({_GROUPS_WITH_ID})({_IDS})",),
 }
 _NEVER_LABELS = re.compile(
     r"|unnamed|id|index|(image)?(width|height|size)|channels|bytes|format|[xy](min|max)|bbox|url|licen[cs]e|author"
@@ -158,7 +159,8 @@ class Roles:
                     raise self.ambiguous("split", f"{flag} marks most images", " If it is no split, give false.")
             return flags
         by_value = [c for c in free if all(split_named(v, self.data.splits) or is_missing(v) for v in c.values)]
-        by_value = [c for c in by_value if c not in self._named("label") and any(map(split_named, c.values))]
+        labels = self._named("label")
+        by_value = [c for c in by_value if c not in labels and any(map(split_named, c.values))]
         found = self._named("split", free) or by_value
         if len(found) > 1:
             raise self.ambiguous("split", "it is not clear which column holds the split")
@@ -184,7 +186,7 @@ class Roles:
         """For each row. Images that share a value in any of the columns belong together."""
 
         def named(column: Column) -> list[str]:
-            kind = re.sub(r"(id|uid|no|nr|number|name)\Z", "", column.plain_name) or "group"
+            kind = re.sub(rf"({_IDS}|name)\Z", "", column.plain_name) or "group"
             keys = {value: spelling_key(cell_label(value)) for value in column.values}
             names = {value: f"{kind} {key}" for value, key in keys.items() if not (is_missing(key) or key == "na")}
             return [names.get(cell, "") for cell in column.cells]

@@ -8,7 +8,7 @@ from kdpipe import limits
 from kdpipe.errors import InputError
 from kdpipe.facts.delivery import Timings
 from kdpipe.pipeline.stage import AnyStage
-from kdpipe.planning.context import Planning, Remarks, Setup, Steps
+from kdpipe.planning.context import Objective, Planning, Remarks, Setup, Steps
 from kdpipe.planning.files import Files
 from kdpipe.recipe.data import augmentation, has_rare_detail
 from kdpipe.record import from_json
@@ -21,14 +21,20 @@ def plan(spec: Spec, files: Files, devices: int) -> Steps[None]:
     """Every stage, each after those it needs."""
     planning = Planning(spec, files, devices, _device_timings(spec.export.device_timings))
     steps = list[AnyStage | Remarks]()
-    for step in (_without_data if spec.is_data_free else _with_data)(planning):
+    for step in _up_to_the_report(planning):
         steps.append(step)
         yield step
     yield delivery.plan_report(planning, steps)
 
 
-def _with_data(planning: Planning) -> Steps[None]:
+def _up_to_the_report(planning: Planning) -> Steps[None]:
     goal = yield from objective.plan(planning)
+    training = data_free.plan if planning.spec.is_data_free else _with_data
+    trained = yield from training(planning, goal)
+    yield from delivery.plan(planning, trained)
+
+
+def _with_data(planning: Planning, goal: Objective) -> Steps[delivery.Trained]:
     images = yield from data.plan(planning, goal)
     hardware = yield from resolve.plan_hardware(planning)
     models = yield from resolve.plan(planning, hardware, goal, images)
@@ -40,12 +46,7 @@ def _with_data(planning: Planning) -> Steps[None]:
     quick_accuracy = evidence.balanced_accuracy if evidence else 0
     setup = Setup(planning, hardware, goal, images, models, frames, used, rare_detail, quick_accuracy)
     teachers = yield from teacher.plan(setup)
-    yield from delivery.plan(planning, (yield from student.plan(setup, teachers)))
-
-
-def _without_data(planning: Planning) -> Steps[None]:
-    goal = yield from objective.plan(planning)
-    yield from delivery.plan(planning, (yield from data_free.plan(planning, goal)))
+    return (yield from student.plan(setup, teachers))
 
 
 def _device_timings(path: str | None) -> Timings | None:
