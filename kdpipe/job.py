@@ -9,9 +9,9 @@ import time
 import zlib
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Generic
+from typing import Any, Generic, Self
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
@@ -68,6 +68,15 @@ class Job(Generic[Settings_co, Inputs_co]):
         if file_digest(path) != digest:
             raise KdpipeError(f"{path} changed during the run.")
         return path
+
+    def part(self, name: str) -> Self:
+        """For a piece of the work that has checkpoints and outputs of its own. They are not published."""
+        (folder := self.scratch / name).mkdir(exist_ok=True)
+
+        def progress(label: str, done: int, total: int) -> None:
+            self.progress(f"{name}, {label}", done, total)
+
+        return replace(self, out=folder, scratch=folder, progress=progress, curves=lambda history: None)
 
     def save_if_due(self, save: Callable[[], None], now: bool = False) -> None:
         """Calls `save` every few seconds, and once more before an interrupt ends the stage."""

@@ -51,11 +51,14 @@ def run(result: Result) -> None:
             size = f"{score['size_mb']:.2f} MB" if "size_mb" in score else ""
             name = f"onnx ({details['precision']})" if role == "onnx" else role
             name += " (may be inflated)" if score.get("may_be_inflated") else ""
+            name += f" (on {score['images']} images)" if "images" in score else ""
             time = f"{latency[role]:.2f} ms" if role in latency else ""
             rows.append((name, f"{score['top1']:.1%}", f"{score['balanced_accuracy']:.1%}", time, size))
         print()
         _table(rows)
         images = f"{result.images['test']} test" if details["accuracy_known"] else "generated"
+        if "test" in (crossing := details.get("cross_validation", {})).get("splits", ()):
+            images = f"{crossing['images']} cross-validated"
         elsewhere = f" (teacher: {details['host']})" if details["on_device"] and "teacher" in latency else ""
         print(f"On {images} images. Latency: one thread of {details['hardware']}{elsewhere}.")
     _notes(result.notes)

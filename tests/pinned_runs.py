@@ -102,6 +102,10 @@ RUNS = {name: method(name) for name in PLAIN_METHODS} | {
     "backdrops": run("baseline", data={"path": "flawed", "augment": False}, baseline=True),
     "pretrained": Run({"data": {"path": "photos", "augment": True}, "distill": {"epochs": 1}}),
     "fallback": Run({"data": {"path": "flawed", "image_size": 32, "unlabeled": "unlabeled"}, "distill": {"epochs": 1}}),
+    "second teacher": Run(
+        {"data": {"path": "large", "augment": True, "image_size": 32, "val_fraction": 0.2}, "distill": {"epochs": 1}}
+    ),
+    "own baseline": run("baseline", distill={"method": "labels"}, baseline=True),
     "one line": Run({"data": {"path": "photos"}}, "resolve"),
     "best effort": Run(
         {"data": {"path": "photos", "augment": True}, "effort": "best", "student": BASE["student"]}, "resolve"
@@ -116,6 +120,9 @@ def write_inputs(folder):
     for seed in range(16):
         for label in CLASSES:
             save(picture(label, seed, 16), folder / f"photos/{label}/{seed}.bmp")
+    for seed in range(6):
+        for label in CLASSES:
+            save(picture(label, seed, 72), folder / f"large/{label}/{seed}.bmp")
     for seed in range(100, 108):
         for label in CLASSES:
             save(picture(label, seed, 16), folder / f"other/{label}/{seed}.bmp")
@@ -166,6 +173,13 @@ class Project:
 
 
 @contextlib.contextmanager
-def opened(folder):
+def small_session(folder):
+    """On a plain CPU, with small default models."""
     with mock.patch.dict(os.environ, PLAIN_CPU | small_hub(folder / "hub")), kdpipe.Session(progress=False) as session:
+        yield session
+
+
+@contextlib.contextmanager
+def opened(folder):
+    with small_session(folder) as session:
         yield Project(folder, session)

@@ -2,7 +2,21 @@ from dataclasses import replace
 
 import pytest
 import torch
-from helpers import bare_job, facts, job_of, photos, picture, ran, save, saved_network, stage_folder, write_spec
+from helpers import (
+    bare_job,
+    built,
+    facts,
+    facts_of,
+    job_of,
+    network,
+    photos,
+    picture,
+    ran,
+    save,
+    saved_network,
+    stage_folder,
+    write_spec,
+)
 from safetensors.torch import load_file
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
@@ -11,9 +25,8 @@ from kdpipe.data.images import Images
 from kdpipe.data.views import Views
 from kdpipe.facts.data import Augmentation
 from kdpipe.facts.models import Blueprint
-from kdpipe.facts.training import Fallback, MethodChoice
+from kdpipe.methods.kd import SoftTargets
 from kdpipe.models.build import build
-from kdpipe.recipe import effort
 from kdpipe.tasks import student
 from kdpipe.tasks.teaching import teaching
 from kdpipe.training.machine import Machine
@@ -100,28 +113,39 @@ def test_weights_are_averaged_over_the_last_steps(project, tmp_path):
     assert not torch.allclose(seen[-1], expected, atol=1e-6)
 
 
-@pytest.mark.parametrize("blind", ["", "beaten", "unsure"])
-def test_the_default_recipe_gives_up_on_a_teacher_that_cannot_see(finished, tmp_path, blind):
-    job = job_of(finished / "spec.json", "distill", tmp_path)
-    labels = [MethodChoice("labels", {"smoothing": 0.1})]
-    fallback = Fallback(labels, to_beat=2.0 if blind == "beaten" else 0.5, rare_detail=blind == "unsure")
-    job.settings = replace(job.settings, fallback=fallback)
-    found = student.train(job)
-    assert ("soft targets" in found.history[0].losses, bool(found.notes)) == (not blind, bool(blind))
-
-
-def test_the_fallback_trains_as_if_there_were_no_unlabelled_images(session, project, monkeypatch):
-    photos(project / "more", 60, start=100)
-    # So slow that the number of images decides the default epochs.
-    monkeypatch.setattr(effort, "_SPEEDS", dict.fromkeys(effort._SPEEDS, 4e-4))
-    spec = write_spec(project, data={"unlabeled": "more"}, distill={"epochs": None, "batch_size": None})
+def test_a_single_view_is_the_whole_frame_and_the_student_sees_fresh_crops(session, project, monkeypatch):
+    spec = write_spec(project, distill={"views": 1})
     ran(session.run(spec, until="targets"))
-    monkeypatch.setattr("kdpipe.stages.student.may_fall_back", lambda spec: True)  # as with the default teacher
-    job, baseline = (job_of(spec, name, project / name) for name in ("distill", "baseline"))
-    job.settings = replace(job.settings, fallback=replace(job.settings.fallback, to_beat=2.0))
-    assert job.inputs.unlabeled and job.settings.schedule.epochs < baseline.settings.schedule.epochs
-    student.train(job), student.train(baseline)
-    assert (job.out / "model.safetensors").read_bytes() == (baseline.out / "model.safetensors").read_bytes()
+    job, teacher, seen = job_of(spec, "distill", project / "job"), saved_network(stage_folder(project, "teacher")), []
+    losses = SoftTargets.losses
+
+    def watched(method, batch, progress):
+        seen.extend(zip(batch.rows, batch.images((24, 24)), method.teacher(batch).logits, strict=True))
+        return losses(method, batch, progress)
+
+    monkeypatch.setattr(SoftTargets, "losses", watched)
+    student.train(job)
+    whole = teacher(Views(Images(job.inputs.data.folder, "train").pixels()).render((24, 24), torch.device("cpu")))
+    assert all(torch.allclose(logits, whole[row], atol=1e-4) for row, _, logits in seen)
+    assert len({(row, image.numpy().tobytes()) for row, image, _ in seen}) > 3 * len(whole)
+
+
+@pytest.mark.parametrize("named", [False, True])
+def test_a_baseline_that_clearly_wins_is_delivered_unless_the_spec_names_a_method(session, project, named):
+    torch.save(network("cifar_resnet8").body.state_dict(), project / "untrained.pt")
+    teacher = {"model": "cifar_resnet8", "weights": "untrained.pt", "check": False, "mean": 0.5, "std": 0.3}
+    distill = {"alpha": 1.0} | ({"method": "kd"} if named else {})
+    result = session.run(write_spec(project, teacher | {"image_size": 24, "channel_order": "rgb"}, distill=distill))
+    assert result.accuracy["baseline"] > result.accuracy["student"] + 0.2
+    assert result.accuracy["onnx"] == result.accuracy["student" if named else "baseline"]
+    assert any("the baseline is delivered" in note for note in result.notes) != named
+
+
+def test_a_student_that_is_its_own_baseline_is_trained_once(session, project):
+    result = session.run(write_spec(project, distill={"method": "labels"}), until="baseline")
+    files = [(built(project, result, name) / "model.safetensors").read_bytes() for name in ("distill", "baseline")]
+    assert files[0] == files[1]
+    assert "history" in facts_of(project, result, "distill") and "history" not in facts_of(project, result, "baseline")
 
 
 def test_the_baseline_is_trained_as_the_student_is(project, tmp_path):

@@ -53,7 +53,7 @@ class Feed:
         self.batch_size = min(batch_size, len(self.rows))
         self.steps = len(self.rows) // self.batch_size
         commonest = np.bincount(images.labels[: images.labelled]).argmax()
-        self._backdrop_rows = np.flatnonzero(images.labels == commonest) if backdrops else None
+        self._backdrop_rows = self.rows[images.labels[self.rows] == commonest] if backdrops else None
         self._epoch = lru_cache(maxsize=1)(self._draw)
 
     def _draw(self, epoch: int) -> tuple[Array, Array]:
@@ -69,9 +69,7 @@ class Feed:
     def batch(self, epoch: int, step: int) -> Batch:
         part = slice(step * self.batch_size + self.team.rank, (step + 1) * self.batch_size, self.team.size)
         rows, numbers = (each[part] for each in self._epoch(epoch))
-        # A single view would show each image from one side only, so its mirror image borrows its outputs.
-        seed, turns = 0 if self.stored_views else self.seed + 1, epoch if self.stored_views == 1 else 0
-        views = Views(self._pixels(rows), self.augmentation, rows, numbers, seed, turns)
+        views = Views(self._pixels(rows), self.augmentation, rows, numbers, 0 if self.stored_views else self.seed + 1)
         weight = len(rows) * self.team.size / self.batch_size
         backdrop = None
         if self._backdrop_rows is not None:

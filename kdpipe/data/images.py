@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
+from kdpipe.data import folds
 from kdpipe.data.listing import SPLITS
 from kdpipe.job import Array
 
@@ -43,6 +44,9 @@ class Images:
         self.channels = self.shape[2]
         self.positions: Array = index["position"]
         self.labels: Array = index["label"].astype(np.int64)
+        self.folds: Array = np.full(len(index), folds.NO_FOLD)
+        if split == "train" and (folder / folds.FILE).exists():
+            self.folds[: self.labelled] = np.load(folder / folds.FILE)
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -59,9 +63,12 @@ class Images:
 
     def first(self, count: int) -> "Images":
         """Rows are in the order of their hashes, so these are a fair sample."""
+        return self.only(slice(count))
+
+    def only(self, rows: Array | slice) -> "Images":
         part = copy.copy(self)
-        part.positions, part.labels = self.positions[:count], self.labels[:count]
-        part.labelled = min(count, self.labelled)
+        part.positions, part.labels, part.folds = self.positions[rows], self.labels[rows], self.folds[rows]
+        part.labelled = int((part.labels >= 0).sum())
         return part
 
     def sample(self, count: int) -> Array:

@@ -114,7 +114,7 @@ def cut(images: Catalogue, tolerance: Array, splits: Array, shares: dict[int, fl
     pool = np.flatnonzero(splits == TRAIN)
     if not shares or not len(pool):
         return splits
-    clusters = _clusters(images, tolerance)[pool]
+    clusters = clusters_of(images, tolerance)[pool]
     # A cluster goes where its largest picture's hash says, so a smaller copy added later does not move it.
     # Ties go by the hash's low bits: the least of many whole hashes would nearly always draw the test split.
     order = np.lexsort(
@@ -134,7 +134,8 @@ def cut(images: Catalogue, tolerance: Array, splits: Array, shares: dict[int, fl
     return result
 
 
-def _clusters(images: Catalogue, tolerance: Array) -> Array:
+def clusters_of(images: Catalogue, tolerance: Array) -> Array:
+    """Images with one number must stay together: copies, bursts and groups."""
     links = images.links
     used = links.level <= np.minimum(tolerance[links.first], tolerance[links.second])
     grouped = np.flatnonzero(images.groups >= 0)

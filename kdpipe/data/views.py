@@ -46,9 +46,7 @@ class Views:
         rows: Array | None = None,
         views: Array | int = 0,
         seed: int = 0,
-        turns: int = 0,
     ) -> None:
-        """`turns` moves on to later views' flips, and keeps the rest."""
         self.pixels = torch.as_tensor(pixels).permute(0, 3, 1, 2)
         count, height, width, _ = pixels.shape
         rows = np.arange(count) if rows is None else rows
@@ -66,7 +64,7 @@ class Views:
             self.extent = np.round(frame * np.sqrt(np.stack([area / ratio, area * ratio], 1)).clip(max=1))
             self.corner = np.floor(place * (frame - self.extent + 1))
         # Flips alternate, so that any two views in a row show both sides.
-        turn = rows + views + turns
+        turn = rows + views
         upside_down = (turn // 2 if augmentation.horizontal else turn) % 2 * augmentation.vertical
         self.flipped = np.stack([upside_down, turn % 2 * augmentation.horizontal], 1).astype(bool)
         self.colour = 1 + _COLOUR_CHANGE * (2 * np.array(colour, np.float32) - 1) if augmentation.colour else None

@@ -1,5 +1,7 @@
 """Checks and scores a written file in its own runtime."""
 
+from pathlib import Path
+
 import numpy as np
 import torch
 
@@ -28,17 +30,29 @@ def check_parity(form: Format, content: bytes, network: Network, frames: Array) 
 
 
 def keep(
-    job: Job, name: str, form: Format, content: bytes, blueprint: Blueprint, val: Images, test: Images
+    job: Job,
+    name: str,
+    form: Format,
+    content: bytes,
+    blueprint: Blueprint,
+    frames: Path,
+    known: dict[str, Array],
 ) -> FileFacts:
-    """Saves a file, and scores it exactly as a device runs it: one image at a time."""
+    """Saves a file, and scores it exactly as a device runs it: one image at a time.
+
+    `frames` is the held-out images' stage. `known` has logits for the splits that the student has learnt from.
+    """
+    val, test = (Images(frames, split) for split in ("val", "test"))
     (job.out / f"{name}{form.suffix}").write_bytes(content)
     model, kind = form.load(content, torch.get_num_threads()), label_kind(blueprint.label_kind)
 
-    def logits(split: str, frames: Images) -> Array:
+    def logits(split: str, images: Images) -> Array:
         def block(start: int, stop: int) -> Array:
-            return np.concatenate([model.run(frame[None], "logits") for frame in frames.pixels(slice(start, stop))])
+            if split in known:
+                return known[split][start:stop]
+            return np.concatenate([model.run(frame[None], "logits") for frame in images.pixels(slice(start, stop))])
 
-        shape = (len(frames), blueprint.classes)
+        shape = (len(images), blueprint.classes)
         found = job.rows(job.out / f"{name}-{split}.npy", shape, np.float32, block, label=f"scoring {name}")
         if not np.isfinite(found).all():
             raise KdpipeError(f"The {name} file gives NaN or infinite outputs.")

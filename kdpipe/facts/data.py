@@ -42,6 +42,9 @@ class LabelledFacts(Noted, kw_only=True):
     label_kind: str = "single"
     accuracy_known: bool | None = None
     """Only for generated images: whether the test images among them are real."""
+    folds: int = 0
+    crossed: list[str] = field(default_factory=list)
+    """The splits whose images are training images too. Only models trained without their fold may score them."""
 
     @property
     def is_generated(self) -> bool:
@@ -85,7 +88,9 @@ class Effect(Record):
 
 class AugmentFacts(Record):
     balanced_accuracy: float
+    error: float
     near_chance: bool
     """Whether the quick model sees too little to show that any change is safe."""
     crop: Effect
     horizontal: Effect
+    vertical: Effect

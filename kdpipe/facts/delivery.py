@@ -100,6 +100,15 @@ class Confidence(Record):
     thresholds: list[Threshold]
 
 
+class CrossValidation(Record):
+    """How images that taught the delivered model were scored."""
+
+    folds: int
+    images: int
+    splits: list[str]
+    """Those that they stand for."""
+
+
 class Card(Record):
     """For the model card."""
 
@@ -124,7 +133,9 @@ class BundleFacts(Record, kw_only=True):
     confidence: Confidence
     limits: Gates | None = None
     unbalanced: bool | None = None
-    """Results of 0.1.0 have neither of these."""
+    interval: list[float] | None = None
+    """Holds the delivered file's accuracy on new images 95 times in 100. Results of 0.1.0 have none of these three."""
+    cross_validation: CrossValidation | None = None
 
 
 class ReportFacts(BundleFacts, kw_only=True):

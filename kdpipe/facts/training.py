@@ -54,6 +54,8 @@ class Scores(Record, kw_only=True):
     recall: list[float | None] = field(default_factory=list)
     agreement: float | None = None
     may_be_inflated: bool = False
+    images: int | None = None
+    """How many images it was scored on, if not the whole split."""
 
 
 class Validation(Scores, kw_only=True):
@@ -77,20 +79,12 @@ class NetworkFacts(Noted, kw_only=True):
     kept_epoch: int | None = None
     val: Validation | None = None
     distilled: bool | None = None
+    crossed: list[str] = field(default_factory=list)
+    """The splits that it has learnt from. The stage holds logits for them, from networks trained fold by fold."""
 
 
 class TargetsFacts(Record):
     val: Scores
     columns: list[int]
     least_recall: float
-    near_chance: bool
     engine: str
-
-
-class Fallback(Record):
-    """How the student learns if the default teacher proves useless, and what the teacher must achieve."""
-
-    methods: list[MethodChoice]
-    to_beat: float
-    rare_detail: bool
-    schedule: Schedule | None = None

@@ -52,6 +52,14 @@ class LabelKind(ABC):
     @abstractmethod
     def gain(self, logits: Array, baseline_logits: Array, labels: Array) -> Gain: ...
 
+    @abstractmethod
+    def is_clearly_better(self, logits: Array, other_logits: Array, labels: Array, weights: Array) -> bool:
+        """`weights` says how much each image counts."""
+
+    @abstractmethod
+    def interval(self, logits: Array, labels: Array, folds: int = 0) -> list[float]:
+        """Holds the accuracy on new images 95 times in 100. With `folds`, that of a model that learnt from them all."""
+
     def fit_temperature(self, logits: Array, labels: Array) -> float:
         logits = np.asarray(logits, np.float64)
         middle = math.log(logits.std() + 1e-12)

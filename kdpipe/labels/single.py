@@ -19,6 +19,9 @@ if TYPE_CHECKING:
 
 _Z95 = 1.959964
 _CALIBRATION_BINS = 15
+_LEARNING_EXPONENT = 0.3
+"""Errors fall about as this power of the number of training images."""
+_FOLD_VARIANCE = 1.2
 
 
 class SingleLabel(LabelKind):
@@ -54,10 +57,11 @@ class SingleLabel(LabelKind):
     def scores(self, logits: Array, labels: Array, in_full: bool = False) -> Scores:
         by_class, counts = recalls(logits, labels), np.bincount(labels)
         recall, counts = by_class[np.flatnonzero(counts)], counts[counts > 0]
+        doubted = (recall * counts + 1) / (counts + 2)  # a few images without a mistake are no proof
         scores = Scores(
             top1=float((logits.argmax(1) == labels).mean()),
             balanced_accuracy=float(recall.mean()),
-            error=float(np.sqrt((recall * (1 - recall) / counts).sum()) / len(counts)),
+            error=float(np.sqrt((doubted * (1 - doubted) / counts).sum()) / len(counts)),
         )
         if not in_full:
             return scores
@@ -74,8 +78,28 @@ class SingleLabel(LabelKind):
         reach = _Z95 * math.sqrt((won + lost - (won - lost) ** 2) / count)
         return Gain(float(right.mean() - was_right.mean()), won - lost - reach, won - lost + reach)
 
+    def is_clearly_better(self, logits: Array, other_logits: Array, labels: Array, weights: Array) -> bool:
+        """By more than a standard error. A win and a loss are added, so that two images cannot decide."""
+        leads = weights * ((logits.argmax(1) == labels).astype(int) - (other_logits.argmax(1) == labels))
+        return bool(leads.sum() > math.sqrt((leads**2).sum() + 2 * (weights**2).mean()))
+
+    def interval(self, logits: Array, labels: Array, folds: int = 0) -> list[float]:
+        right = float((logits.argmax(1) == labels).mean())
+        if not folds:
+            return list(_wilson(right, len(labels)))
+        # The students of the folds had fewer images, and share most of them, so their mistakes are not independent.
+        hoped, count = 1 - (1 - right) * (1 - 1 / folds) ** _LEARNING_EXPONENT, len(labels) / _FOLD_VARIANCE
+        return [_wilson(right, count)[0], _wilson(hoped, count)[1]]
+
 
 KIND = SingleLabel()
+
+
+def _wilson(share: float, count: float) -> tuple[float, float]:
+    """Wilson's 95% interval for a proportion."""
+    pull = _Z95**2 / count
+    middle, reach = share + pull / 2, math.sqrt(pull * share * (1 - share) + pull**2 / 4)
+    return round((middle - reach) / (1 + pull), 9), round((middle + reach) / (1 + pull), 9)
 
 
 def recalls(logits: Array, labels: Array) -> Array:

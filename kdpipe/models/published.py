@@ -1,4 +1,4 @@
-"""Models from timm and torchvision, and their published weights."""
+"""Models from timm, torchvision and transformers, and their published weights."""
 
 import contextlib
 import errno
@@ -15,6 +15,7 @@ from kdpipe.errors import InputError, KdpipeError, did_you_mean, some
 from kdpipe.facts.models import Blueprint
 from kdpipe.files import file_digest
 from kdpipe.job import Job
+from kdpipe.models import siglip
 from kdpipe.models.weights import is_training_only, load_all_but_head
 from kdpipe.specs.catalog import HUB
 
@@ -37,6 +38,8 @@ class Published:
 
 def describe(model: str, has_weights: bool) -> Published:
     library, _, name = model.partition(":")
+    if library == "hf":
+        return Published([224, 224], [0.5] * 3, [0.5] * 3, f"apache-2.0 ({name})")
     if library == "torchvision":
         weights = _torchvision_weights(name)
         preset = weights.transforms()
@@ -62,8 +65,9 @@ def with_transform_input(mean: list[float], std: list[float]) -> tuple[list[floa
 
 def build(blueprint: Blueprint, job: Job, pretrained: bool) -> nn.Module:
     library, _, name = blueprint.model.partition(":")
-    builder = _build_timm if library == "timm" else _build_torchvision
-    with _fetching(f"the pretrained weights of {blueprint.model}") if pretrained else contextlib.nullcontext():
+    builder = {"timm": _build_timm, "torchvision": _build_torchvision, "hf": siglip.build}[library]
+    downloads = pretrained or library == "hf"  # whose layers are described on the hub too
+    with _fetching(f"the pretrained weights of {blueprint.model}") if downloads else contextlib.nullcontext():
         model = builder(name, blueprint, pretrained)
     if pretrained and blueprint.published not in ("", *map(file_digest, _cached(blueprint.model)[:1])):
         raise KdpipeError(f"The published weights of {blueprint.model} have changed. To use them, add --force resolve.")
@@ -80,16 +84,25 @@ def weight_files(blueprint: Blueprint, job: Job, last_seen: dict[str, str]) -> d
 
 
 def _cached(model: str) -> list[Path]:
-    from huggingface_hub import try_to_load_from_cache
-
     library, _, name = model.partition(":")
+    if library == "hf":
+        return _cached_from_hub(name)
     config = _timm_config(name) if library == "timm" else _torchvision_weights(name)
     if library == "timm" and config.hf_hub_id:
-        repository, _, revision = config.hf_hub_id.partition("@")
-        for file in ("model.safetensors", "open_clip_model.safetensors", config.hf_hub_filename or "pytorch_model.bin"):
-            if isinstance(path := try_to_load_from_cache(repository, file, revision=revision or None), str):
-                return list(filter(Path.is_file, [Path(path), Path(path).parents[2] / "refs" / (revision or "main")]))
+        others = "open_clip_model.safetensors", config.hf_hub_filename or "pytorch_model.bin"
+        if found := _cached_from_hub(config.hf_hub_id, *others):
+            return found
     return list(filter(Path.is_file, [Path(torch.hub.get_dir(), "checkpoints", Path(config.url or "").name)]))
+
+
+def _cached_from_hub(name: str, *other_files: str) -> list[Path]:
+    from huggingface_hub import try_to_load_from_cache
+
+    repository, _, revision = name.partition("@")
+    for file in ("model.safetensors", *other_files):
+        if isinstance(path := try_to_load_from_cache(repository, file, revision=revision or None), str):
+            return list(filter(Path.is_file, [Path(path), Path(path).parents[2] / "refs" / (revision or "main")]))
+    return []
 
 
 @contextlib.contextmanager

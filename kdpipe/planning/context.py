@@ -141,8 +141,8 @@ class Setup(Record):
     frames: AnyStage
     augmentation: Augmentation
     rare_detail: bool
-    quick_accuracy: float
-    """The balanced accuracy of a few seconds' training, or 0."""
+    delivered_size: list[int] | None
+    """The student's input size on the device, where it is not the training size."""
 
     @property
     def spec(self) -> Spec:
@@ -150,4 +150,4 @@ class Setup(Record):
 
     @property
     def schedules(self) -> Schedules:
-        return Schedules(self.spec, self.hardware)
+        return Schedules(self.spec, self.hardware, self.rare_detail)

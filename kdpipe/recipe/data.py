@@ -8,6 +8,7 @@ TINY_SIDE = 64
 """Images up to this size are shifted rather than cropped, and are enlarged for pretrained networks."""
 FEW_CLASSES = 12
 _PHOTO_SIDE = 224
+_FEW_IMAGES, _FOLDS = 500, 3
 
 
 def is_unbalanced(counts: list[int]) -> bool:
@@ -18,6 +19,14 @@ def largest_size(spec: Spec) -> list[int]:
     """The largest that any network will ask for."""
     sizes = [[_PHOTO_SIDE] * 2, *filter(None, (spec.data.image_size, *(each.image_size for each in spec.teachers)))]
     return [max(sides) for sides in zip(*sizes, strict=True)]
+
+
+def folds(spec: Spec, data: DataFacts, teachable: int) -> int:
+    """How many folds take the place of the splits that kdpipe cut; 0 where the images are enough to spare some."""
+    asks_for_splits = spec.data.model_fields_set & {"val_fraction", "test_fraction"}
+    is_few = teachable + sum(data.images[name] for name in data.cut) <= _FEW_IMAGES
+    is_open = spec.leaves_teacher_open and spec.leaves_method_open and not asks_for_splits
+    return _FOLDS if is_open and is_few and data.cut else 0
 
 
 def _may_have_rare_detail(asked: Augment, data: DataFacts) -> bool:
@@ -37,5 +46,9 @@ def has_rare_detail(asked: Augment, data: DataFacts, evidence: AugmentFacts | No
 def augmentation(asked: Augment, evidence: AugmentFacts | None) -> Augmentation:
     """As the spec says or, where it is silent, as validation images show."""
     crop = evidence.crop.safe if evidence and asked.crop is None else bool(asked.crop)
-    flips = evidence.horizontal.safe if evidence and asked.flips is None else asked.flips
-    return Augmentation(crop, flips in (True, "horizontal", "both"), flips in ("vertical", "both"), asked.colour)
+    if asked.flips is not None or not evidence:
+        return Augmentation(
+            crop, asked.flips in (True, "horizontal", "both"), asked.flips in ("vertical", "both"), asked.colour
+        )
+    # Beside crops, upside-down images add more variety than a short run can use.
+    return Augmentation(crop, evidence.horizontal.safe, evidence.vertical.safe and not crop, asked.colour)

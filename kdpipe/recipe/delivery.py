@@ -1,10 +1,12 @@
 """Which files are written, and which of them is delivered."""
 
+from kdpipe.facts.data import LabelledFacts
 from kdpipe.facts.delivery import FileFacts, Int8Search
 from kdpipe.specs.model import Gates, Spec
 
 # Below either, a stopwatch's noise could decide, and a rerun might deliver another file.
 _LEAST_SPEED_UP, _LEAST_SAVING_MS = 1.15, 0.2
+_TOO_FEW = "There are too few held-out images to show that int8 keeps its accuracy. export.int8 true asks for it."
 
 
 def formats(spec: Spec) -> list[str]:
@@ -12,12 +14,18 @@ def formats(spec: Spec) -> list[str]:
     return ["float", "fp16"] if spec.export.fp16 else ["float"]
 
 
+def searches_int8(spec: Spec, data: LabelledFacts) -> bool:
+    """Without validation images that are new to the student, only if the spec has a use for int8."""
+    is_needed = spec.export.int8 is True or spec.gates.max_size_mb or spec.gates.max_latency_ms
+    return bool(is_needed) or "val" not in data.crossed
+
+
 def choose(files: dict[str, FileFacts], int8: Int8Search | None, wanted: bool | str, gates: Gates) -> tuple[str, str]:
     """The precision to deliver, and why. Only validation scores count here."""
     if "fp16" in files:
         return "fp16", "export.fp16 asks for half precision."
     if int8 is None:
-        return "float", "export.int8 is false."
+        return "float", _TOO_FEW if wanted else "export.int8 is false."
     if "int8" not in files:
         return "float", f"The student cannot be quantised: {int8.error}"
     loss = f"int8 loses {100 * max(0, int8.loss):.1f} points on validation images"

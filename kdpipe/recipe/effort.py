@@ -11,26 +11,27 @@ _SPEEDS = {"cuda": 8.0, "mps": 3.0, "cpu bfloat16": 1.0, "cpu": 0.4}
 
 
 class Effort(Record):
-    teacher: str
     student: str
     side: int
+    second_side: int
+    """The second teacher's input size, or 0 for none."""
     teacher_flops: float
     student_flops: float
-    """Forward work to spend on stored views, and on training one student."""
+    """The most forward work to spend on the teachers' passes, and on training one student."""
     most_views: int
+    epochs: int
+    """For a pretrained student and a thousand images."""
     most_epochs: int
     teaching: Json
     """Methods' settings with a pretrained teacher."""
     lr: float = 5e-4
     """For a pretrained student."""
-    layers: str = "head"
-    """What is adapted of the default teacher."""
 
 
 EFFORTS = {
-    "fast": Effort(CONVNEXT, MOBILENET_V4, 160, 2.5e13, 2e12, 3, 15, {"features": 20.0}),
-    "default": Effort(CONVNEXT, MOBILENET_V4, 224, 8e13, 1e13, 6, 30, {"features": 20.0}),
-    "best": Effort(CONVNEXT, MOBILENET_V3, 224, 1.5e14, 2.8e13, 12, 60, {"features": 8.0, "alpha": 0.5}, 1e-3, "last"),
+    "fast": Effort(MOBILENET_V4, 160, 0, 2.5e13, 8e12, 3, 5, 15, {"features": 20.0}),
+    "default": Effort(MOBILENET_V4, 224, 160, 8e13, 4e13, 6, 12, 30, {"features": 20.0}),
+    "best": Effort(MOBILENET_V3, 224, 224, 3e14, 1.12e14, 12, 30, 60, {"features": 8.0, "alpha": 0.5}, 1e-3),
 }
 
 

@@ -1,26 +1,53 @@
 """Which networks are used, and at which input size."""
 
-from kdpipe.facts.data import DataFacts
+from kdpipe.facts.data import Augmentation, AugmentFacts, DataFacts
 from kdpipe.facts.models import Blueprint, Hardware
 from kdpipe.recipe import relatives
 from kdpipe.recipe.data import TINY_SIDE
-from kdpipe.recipe.effort import EFFORTS, speed
-from kdpipe.specs.catalog import family, model_kind
+from kdpipe.recipe.effort import CONVNEXT, EFFORTS, speed
+from kdpipe.specs.catalog import SIGLIP, family, model_kind
 from kdpipe.specs.model import Spec, Teacher
 
 _PROBE_SIDE, _PROBE_FLOPS_A_PIXEL = 48, 25_000
+_SIGLIP_FLOPS_A_PIXEL = 700_000
+_EASY_ACCURACY = 0.97
+"""A quick model that is this good leaves a better teacher nothing to teach."""
+_ENLARGEMENT = 32
 
 
-def teacher_model(spec: Spec, teacher: Teacher) -> str:
-    return teacher.model or EFFORTS[spec.effort].teacher
+def teacher_model(teacher: Teacher) -> str:
+    return teacher.model or CONVNEXT
+
+
+def second_teacher(
+    spec: Spec, hardware: Hardware, data: DataFacts, images: int, evidence: AugmentFacts | None, rare_detail: bool
+) -> Teacher | None:
+    """SigLIP joins the default teacher where there is time for its pass, and room for it to help."""
+    effort = EFFORTS[spec.effort]
+    if not (effort.second_side and spec.leaves_teacher_open and spec.leaves_method_open) or spec.distill.views:
+        return None
+    is_easy = evidence and evidence.balanced_accuracy - evidence.error >= _EASY_ACCURACY
+    # General features say little about a flaw, and tiny images show it nothing that ConvNeXt misses.
+    if is_easy or rare_detail or max(data.sizes.median) <= TINY_SIDE:
+        return None
+    if images * _SIGLIP_FLOPS_A_PIXEL * effort.second_side**2 > effort.teacher_flops * speed(hardware):
+        return None
+    return Teacher().model_copy(update={"model": SIGLIP, "image_size": [effort.second_side] * 2})
+
+
+def delivered_size(spec: Spec, size: list[int], augmentation: Augmentation, data: DataFacts) -> list[int] | None:
+    """Crops enlarge what a student sees in training, so it does better on whole frames that are a little larger."""
+    is_open = spec.leaves_method_open and not (spec.student.model or spec.data.image_size)
+    is_cropped = augmentation.crop and max(data.sizes.median) > TINY_SIDE
+    return [side + _ENLARGEMENT for side in size] if is_open and is_cropped else None
 
 
 def student_model(spec: Spec) -> str:
     asked, first = spec.student.model, spec.teachers[0]
     if spec.init and spec.init.grows:
-        return relatives.grown(teacher_model(spec, first), asked, spec.init)
+        return relatives.grown(teacher_model(first), asked, spec.init)
     if spec.is_data_free:
-        asked = asked or relatives.smaller(teacher_model(spec, first))
+        asked = asked or relatives.smaller(teacher_model(first))
     trainable_teacher = first.model if first.has_layers else None
     return spec.entry.student(asked, trainable_teacher) or EFFORTS[spec.effort].student
 
@@ -38,7 +65,7 @@ def student_size(spec: Spec, hardware: Hardware, model: str, data: DataFacts) ->
 
 def teacher_size(spec: Spec, hardware: Hardware, teacher: Teacher, data: DataFacts) -> list[int]:
     """`data` is what the teacher learns from."""
-    model = teacher_model(spec, teacher)
+    model = teacher_model(teacher)
     if teacher.weights and family(model) in ("resnet", "lenet"):
         return [32, 32] if max(data.sizes.median) > 32 else data.sizes.median
     if spec.data.image_size and (teacher.origin == "trained" or not model_kind(model).is_for_photos):

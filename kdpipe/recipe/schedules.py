@@ -14,7 +14,7 @@ LARGE_FLOPS = 1e9
 ROUNDS_AN_EPOCH = 120
 _INIT_SHARE = 0.15
 _WARM_START_LR_SCALE, _GROWN_LR_SCALE = 0.25, 2
-_GENERATOR_FLOPS, _DATA_FREE_SHARE = 1e7, 10
+_GENERATOR_FLOPS, _DATA_FREE_SHARE = 1e7, 2.5
 
 
 class Learner(Record):
@@ -46,16 +46,26 @@ class Schedules(Record):
 
     spec: Spec
     hardware: Hardware
+    rare_detail: bool = False
+
+    def _epochs(self, learner: Learner, images: int, share: float) -> int:
+        effort, speed_here = EFFORTS[self.spec.effort], speed(self.hardware)
+        # A network that starts from nothing gains from every epoch that there is time for.
+        useful = 2.0 * effort.most_epochs
+        if learner.pretrained:
+            # It needs more steps for more images, but far from in proportion. A rare detail takes long to find.
+            useful = effort.epochs * (1000 / images) ** 0.25 * max(1, speed_here) ** (1 / 3) * (1 + self.rare_detail)
+            useful = min(useful, effort.most_epochs)
+        # Tiny networks are bound by overhead, not arithmetic.
+        affordable = effort.student_flops * speed_here / (max(learner.flops, 3e7) * images)
+        return max(1, round(share * max(2, min(useful, affordable))))
 
     def plain(self, asked: Training, learner: Learner, images: int, seed: int, share: float = 1) -> Schedule:
         """`share` scales the default length."""
         effort, pretrained = EFFORTS[self.spec.effort], learner.pretrained
-        usual_batch = min(32 if pretrained else 128 if images >= 10_000 else 64, images // 4)
-        batch_size = asked.batch_size or max(2, usual_batch // (2 if learner.flops > 4e9 else 1))
-        # Networks that start from nothing need far longer; tiny ones are bound by overhead, not arithmetic.
-        work = effort.student_flops * speed(self.hardware) * share * (1 if pretrained else 4)
-        most = effort.most_epochs * (1 if pretrained else 2) * share
-        epochs = asked.epochs or max(1, round(min(most, max(2 * share, work / (max(learner.flops, 3e7) * images)))))
+        usual_batch = 32 if pretrained else 128 if images >= 10_000 else 64
+        batch_size = asked.batch_size or max(2, min(usual_batch, images // 4) // (2 if learner.flops > 4e9 else 1))
+        epochs = asked.epochs or self._epochs(learner, images, share)
         optimizer = asked.optimizer or "muon"
         # From nothing, a short run needs a high rate.
         fresh_lr = min(0.025, max(0.008, round(0.8 / (epochs * images / batch_size) ** 0.5, 3)))
@@ -103,7 +113,7 @@ class Schedules(Record):
     def baseline(self, learner: Learner, images: int, warm_start: bool) -> Schedule:
         """The student's own, but for a rate that was chosen to fine-tune, which would hold a new network back."""
         asked = self.spec.distill.model_copy(update={"lr": None}) if warm_start else self.spec.distill
-        return replace(self.plain(asked, learner, images, self.spec.seed), average=asked.weight_average or None)
+        return replace(self.plain(asked, learner, images, self.spec.seed), average=asked.weight_average)
 
     def companion_lr_scale(self, student: Learner, companion: Learner, images: int) -> float:
         schedule = self.distill(student, images)

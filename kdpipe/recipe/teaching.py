@@ -1,15 +1,16 @@
 """How a teacher is adapted, how much of it is stored, and when it is given up."""
 
-from kdpipe.facts.data import Augmentation
+from kdpipe.facts.data import Augmentation, LabelledFacts
 from kdpipe.facts.models import Hardware, ModelFacts
-from kdpipe.facts.training import Fallback, TargetsFacts
+from kdpipe.facts.training import TargetsFacts
 from kdpipe.files import Json
 from kdpipe.recipe.effort import EFFORTS, speed
 from kdpipe.recipe.schedules import LARGE_FLOPS
 from kdpipe.specs.model import Spec, Teacher, Training
 
 _CHEAP_PASSES_FLOPS = 5e12
-_VIEWS_FOR_A_HEAD = 3
+_VIEWS_FOR_TUNING = 3
+_LEAST_TEST_SAMPLE = 500
 _SURE_RECALL = 0.95
 
 
@@ -31,9 +32,13 @@ def finetune_layers(spec: Spec, teacher: Teacher, model: ModelFacts) -> str:
     trains = spec.finetune and any(getattr(spec.finetune, name) is not None for name in Training.model_fields)
     # Features learnt on a large, general set carry over as they are; those of a small network do not.
     is_general = teacher.origin == "pretrained" or model.flops > LARGE_FLOPS
-    if is_general and model.has_head and not trains:
-        return "head" if teacher.model else EFFORTS[spec.effort].layers
-    return "all"
+    return "head" if is_general and model.has_head and not trains else "all"
+
+
+def test_sample(spec: Spec, data: LabelledFacts) -> int | None:
+    """How many test images the default teacher is scored on, where all would cost more than its teaching."""
+    most = max(_LEAST_TEST_SAMPLE, data.images["train"] // 5)
+    return most if spec.leaves_teacher_open and "test" not in data.crossed and data.images["test"] > most else None
 
 
 def affordable_views(spec: Spec, hardware: Hardware, pass_flops: int, augmentation: Augmentation) -> int:
@@ -46,23 +51,24 @@ def affordable_views(spec: Spec, hardware: Hardware, pass_flops: int, augmentati
 
 
 def finetune_views(layers: str, affordable: int) -> int:
-    return 1 if layers == "all" else min(affordable, _VIEWS_FOR_A_HEAD)
+    return 0 if layers == "all" else min(affordable, _VIEWS_FOR_TUNING)
 
 
-def stored_views(spec: Spec, affordable: int, pass_flops: int, known_views: int) -> int:
-    """`known_views` have been computed already, for a new head."""
+def stored_views(spec: Spec, affordable: int, pass_flops: int, has_new_head: bool) -> int:
     if spec.distill.views:
         return 0 if spec.distill.views == "live" else spec.distill.views
+    # A frozen backbone has much to say about a whole frame. A teacher that has learnt the frame says only its label.
+    if has_new_head:
+        return 1
     # Only stated epochs count here, so that a sweep's students share their targets.
     if not spec.distill.epochs or affordable * pass_flops <= _CHEAP_PASSES_FLOPS:
         return affordable
-    # A short run gains little from more. An ensemble's members must agree on the number.
-    return min(affordable, max(known_views if len(spec.teachers) == 1 else 0, spec.distill.epochs // 2, 1))
+    return min(affordable, max(spec.distill.epochs // 2, 1))  # a short run gains little from more
 
 
-def may_fall_back(spec: Spec) -> bool:
-    """Only the default recipe gives up on its teacher."""
-    return spec.entry.may_fall_back and not (spec.teachers[0].model or spec.distill.add)
+def may_fall_back(spec: Spec, rare_detail: bool) -> bool:
+    """A few validation images cannot choose between two students on a rare detail, so the teacher must prove itself."""
+    return rare_detail and spec.leaves_method_open and not spec.teachers[0].model
 
 
 def clear_of_chance(classes: int) -> float:
@@ -71,7 +77,5 @@ def clear_of_chance(classes: int) -> float:
     return chance + min(max(chance / 2, 0.02), 0.1)
 
 
-def is_useless(teacher: TargetsFacts, fallback: Fallback) -> bool:
-    """Whether it is at chance, unsure of a rare detail, or worse than a student trained for a few seconds."""
-    is_unsure = fallback.rare_detail and teacher.least_recall < _SURE_RECALL
-    return is_unsure or teacher.near_chance or teacher.val.balanced_accuracy + teacher.val.error < fallback.to_beat
+def sees_every_class(teacher: TargetsFacts) -> bool:
+    return teacher.least_recall >= _SURE_RECALL

@@ -14,7 +14,7 @@ from kdpipe.facts.training import Epoch
 from kdpipe.files import Json, read_json
 from kdpipe.job import Array
 from kdpipe.record import Record
-from kdpipe.report import figures
+from kdpipe.report import figures, verdict
 from kdpipe.report.templating import templates
 
 _MOST_MISTAKES = 18
@@ -38,8 +38,9 @@ def model_card(facts: BundleFacts, data: LabelledFacts, card: Card, interface: I
 
     versions = {"kdpipe": __version__} | {name: metadata.version(name) for name in ("torch", "onnx")}
     versions["onnxruntime"] = onnxruntime.__version__
+    folds_note = facts.cross_validation and verdict.scored_by_folds(facts.cross_validation, facts.precision)
     return templates.get_template("card.md").render(
-        vars(facts), data=data, card=card, interface=interface, versions=versions
+        vars(facts), data=data, card=card, interface=interface, versions=versions, folds_note=folds_note
     )
 
 

@@ -3,12 +3,14 @@
 from dataclasses import replace
 
 from kdpipe.facts.data import LabelledFacts
-from kdpipe.facts.delivery import BundleFacts, FileFacts, Gain, Gate, LatencyFacts
+from kdpipe.facts.delivery import BundleFacts, CrossValidation, FileFacts, Gain, Gate, LatencyFacts
 from kdpipe.facts.training import Scores
 from kdpipe.recipe.teaching import clear_of_chance
 from kdpipe.specs.model import Gates
 
 _CHANCE_GATE, _FEW_IMAGES = "above_chance", 60
+_WORTH_TEACHING = 0.02
+"""A teacher is advised against only if the images rule out that it leads the baseline by this much."""
 
 
 def chance_gate(scores: Scores, classes: list[str]) -> list[Gate]:
@@ -58,31 +60,43 @@ def _missed(gate: Gate, data: LabelledFacts) -> str:
     return said
 
 
+def scored_by_folds(crossing: CrossValidation, precision: str) -> str:
+    figures = {"test": "accuracy, predictions and gates", "val": "calibration and thresholds"}
+    said = (
+        f"The images are few, so the delivered model learnt from all that you did not set aside. Its "
+        f"{', '.join(figures[split] for split in figures if split in crossing.splits)} are cross-validated: they come "
+        f"from {crossing.folds} students that were trained the same way, each without the images that it scores."
+    )
+    return said if precision == "float" else f"{said} Those students ran in float, not in {precision}."
+
+
 def remarks(
-    scores: dict[str, Scores], gain: Gain | None, delivered: BundleFacts, latency: LatencyFacts, data: LabelledFacts
+    scores: dict[str, Scores],
+    gain: Gain | None,
+    teacher_gain: Gain | None,
+    delivered: BundleFacts,
+    latency: LatencyFacts,
+    data: LabelledFacts,
 ) -> list[str]:
-    """`gain` is that of distilling, if the student was distilled."""
+    """The gains are over the baseline, if the student was distilled."""
     said = [_missed(gate, data) for gate in delivered.gates if not gate.passed]
-    if not delivered.accuracy_known:
+    if delivered.interval:
+        low, high = delivered.interval
+        said.append(f"On new images like these, expect an accuracy of {low:.1%} to {high:.1%} (95% interval).")
+    else:
         said.append(
             f"Accuracy is unknown without test images. The file agrees with the teacher on "
             f"{scores['onnx'].top1:.1%} of freshly generated ones."
         )
+    if delivered.cross_validation:
+        said.append(scored_by_folds(delivered.cross_validation, delivered.precision))
     if gain:
         interval = f"95% interval {100 * gain.low:+.1f} to {100 * gain.high:+.1f}"
         size = f"{100 * gain.value:+.1f} points over the baseline ({interval})"
-        if gain.value <= 0:
-            said.append(f"Distilling did not help: {size}.")
-        else:
-            said.append(f"Distilling gave {size}{'' if gain.low > 0 else ', which could be chance'}.")
-        if (
-            (teacher := scores.get("teacher"))
-            and not teacher.may_be_inflated
-            and teacher.top1 <= scores["baseline"].top1
-        ):
-            said.append(
-                "The teacher is no better than the baseline, so it has little to teach. Try a stronger teacher."
-            )
+        doubt = ", which could be chance" if gain.low <= 0 <= gain.high else ""
+        said.append(f"Distilling {'gave' if gain.value > 0 else 'did not help:'} {size}{doubt}.")
+    if teacher_gain and teacher_gain.high < _WORTH_TEACHING and not scores["teacher"].may_be_inflated:
+        said.append("The teacher is no better than the baseline, so it has little to teach. Try a stronger teacher.")
     verb = "Delivered" if all(gate.passed for gate in delivered.gates) else "The rejected file is"
     said.append(f"{verb} {delivered.precision}. {delivered.why}")
     if not latency.quiet and not delivered.on_device:

@@ -8,6 +8,8 @@ from typing import Literal
 from kdpipe.errors import did_you_mean
 
 HUB = "hf-hub:"
+SIGLIP = "hf:google/siglip-base-patch16-224"
+"""Only the recipe names it."""
 USER_CODE = re.compile(r".+\.py:\w+")
 _USUAL = ("lenet5", "lenet5_half", "mlp_1200", "mlp_800", "cifar_resnet8", "cifar_resnet20", "projection_net")
 _BUILTIN = re.compile(
@@ -69,7 +71,7 @@ class ModelKind:
 
 
 MODEL_KINDS = [
-    ModelKind("(timm|torchvision):.*", "models.published:build", is_published=True, is_for_photos=True),
+    ModelKind(f"(timm|torchvision):.*|{SIGLIP}", "models.published:build", is_published=True, is_for_photos=True),
     ModelKind(
         r"(?i).*\.onnx",
         "models.onnx_model:build",

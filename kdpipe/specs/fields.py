@@ -22,7 +22,7 @@ from pydantic import (
 
 from kdpipe import limits
 from kdpipe.errors import did_you_mean
-from kdpipe.specs.catalog import HUB, USER_CODE, model_kind
+from kdpipe.specs.catalog import HUB, SIGLIP, USER_CODE, model_kind
 
 
 def _describe_fields(schema: dict[str, Any], block: type[BaseModel]) -> None:
@@ -77,6 +77,8 @@ def _with_library(name: str) -> str:
 
 def model_name(name: str, info: ValidationInfo) -> str:
     kind = model_kind(name := _with_library(name))
+    if name == SIGLIP:
+        raise ValueError(f"Only the default recipe can use {name}.")
     return _user_code(name, info) if kind.is_code else _existing_file(name, info) if kind.is_file else name
 
 

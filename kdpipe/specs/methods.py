@@ -47,8 +47,6 @@ class MethodEntry:
     """Why it cannot train on several devices."""
     is_plain: bool = False
     """Whether it learns from the labels alone, as the baseline does."""
-    may_fall_back: bool = False
-    """Whether it gives way to the labels when the default teacher proves useless."""
     student: Callable[[str | None, str | None], str | None] = lambda asked, teacher: asked
     """Its student's model, from the spec's and a trainable teacher's. None leaves it to the recipe."""
     companions: Callable[[Json, str, str | None], list[str]] = lambda options, student, asked: []
@@ -158,7 +156,7 @@ METHODS = {
         "the main method has a label term already",
         is_plain=True,
     ),
-    "kd": MethodEntry("kd:SoftTargets", "Soft targets.", settings=_KD, may_fall_back=True),
+    "kd": MethodEntry("kd:SoftTargets", "Soft targets.", settings=_KD),
     "logits": MethodEntry("logits:LogitRegression", "Regression on the logits.", settings=_WEIGHT),
     "noisy": MethodEntry("noisy:NoisyTeacher", "Regression on noisy logits.", settings=_WEIGHT | _NOISE),
     "dkd": MethodEntry("dkd:Decoupled", "Soft targets, the label's class apart.", settings=_SOFT | _DECOUPLED),

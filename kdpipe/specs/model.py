@@ -336,6 +336,16 @@ class Spec(Sweepable):
         return METHODS.get(self.method, USER_METHOD)
 
     @property
+    def leaves_method_open(self) -> bool:
+        """Whether the recipe chooses how the student learns."""
+        named = "method" in self.distill.model_fields_set or self.distill.add or self.init
+        return not (named or self.is_data_free)
+
+    @property
+    def leaves_teacher_open(self) -> bool:
+        return self.teacher == Teacher() and self.finetune is None
+
+    @property
     def is_data_free(self) -> bool:
         return self.entry.needs == "no data"
 

@@ -12,7 +12,12 @@ from kdpipe.record import Record
 from kdpipe.specs.data import Augment
 from kdpipe.stages.data import OnData
 
-_WORDS = {"crop": "crops", "horizontal": "horizontal flips", "vertical": "vertical flips", "colour": "colour"}
+_WORDS = {
+    "crop": "crops",
+    "horizontal": "horizontal flips",
+    "vertical": "vertical flips",
+    "colour": "colour",
+}
 
 
 class AugmentSettings(Record):
@@ -23,7 +28,7 @@ class AugmentSettings(Record):
     schedule: Schedule
 
 
-AUGMENT = StageKind("augment:weigh", ("augment",), AugmentSettings, OnData, AugmentFacts, revision=2, quick=True)
+AUGMENT = StageKind("augment:weigh", ("augment",), AugmentSettings, OnData, AugmentFacts, revision=3, quick=True)
 
 
 def plan(planning: Planning, hardware: Hardware, data: Stage[DataFacts], student: Model) -> Steps[AugmentFacts | None]:
@@ -34,7 +39,8 @@ def plan(planning: Planning, hardware: Hardware, data: Stage[DataFacts], student
         (student.facts.blueprint, student.facts.flops) if student.pretrained else probe_network(data.facts)
     )
     learner = Learner(flops, convolutional=True, pretrained=student.pretrained)
-    schedule, images = Schedules(planning.spec, hardware).probe(learner, data.facts.images["train"])
+    held_out = data.facts.images["val"] // data.facts.folds if "val" in data.facts.crossed else 0
+    schedule, images = Schedules(planning.spec, hardware).probe(learner, data.facts.images["train"] - held_out)
     settings = AugmentSettings(blueprint, student.pretrained, flops, images, schedule)
     yield (stage := planning.stage(AUGMENT, settings, OnData(data)))
     return stage.facts

@@ -10,7 +10,7 @@ from kdpipe.facts.data import DataFacts, Source
 from kdpipe.pipeline.stage import AnyStage, Stage, StageKind, numbered
 from kdpipe.planning.context import Datasets, Objective, Planning, Remarks, Steps
 from kdpipe.planning.sources import Content, Listed, Sources
-from kdpipe.recipe.data import largest_size
+from kdpipe.recipe.data import folds, largest_size
 from kdpipe.record import UNHASHED, Built, Nothing, Record
 from kdpipe.specs.model import Spec
 
@@ -35,12 +35,17 @@ class FramesSettings(Record):
     source: Source = field(metadata=UNHASHED)
 
 
+class FoldsSettings(Record):
+    count: int
+
+
 class OnData(Record):
     data: Built[DataFacts]
 
 
-DATA = StageKind("data:main", ("data",), DataSettings, Nothing, DataFacts, revision=2, quick=True)
-EXTRA = StageKind("data:extra", ("unlabeled", "teacher_data"), DataSettings, OnData, DataFacts, revision=2, quick=True)
+DATA = StageKind("data:main", ("data",), DataSettings, Nothing, DataFacts, revision=3, quick=True)
+EXTRA = StageKind("data:extra", ("unlabeled", "teacher_data"), DataSettings, OnData, DataFacts, revision=3, quick=True)
+FOLDS = StageKind("data:in_folds", ("folds",), FoldsSettings, OnData, DataFacts, quick=True)
 FRAMES = StageKind("data:frames", ("frames",), FramesSettings, OnData, Nothing)
 
 
@@ -69,7 +74,6 @@ def plan(planning: Planning, objective: Objective) -> Steps[Datasets]:
     spec, sources = planning.spec, Sources(planning.spec, planning.files)
     listed = sources.main(spec.data.path or "")
     data = yield from _plan_main(planning, listed, _settings(spec, listed, "val", "test"))
-    check_recall_gates(spec, dict(zip(data.facts.classes, data.facts.counts["test"], strict=True)))
 
     def plan_extra(name: str, what: str, extra: Listed, settings: DataSettings) -> Steps[Stage[DataFacts]]:
         yield (
@@ -94,7 +98,20 @@ def plan(planning: Planning, objective: Objective) -> Steps[Datasets]:
         if teacher.data:
             name, extra = numbered("teacher_data", position), sources.teacher_data(teacher.data)
             of_teachers[position] = yield from plan_extra(name, "teacher.data", extra, _settings(spec, extra, "val"))
-    return Datasets(data, unlabeled, of_teachers)
+    datasets = Datasets(data, unlabeled, of_teachers)
+    if count := folds(spec, data.facts, datasets.teachable):
+        datasets = yield from _plan_folds(planning, datasets, count)
+    check_recall_gates(spec, dict(zip(data.facts.classes, datasets.main.facts.counts["test"], strict=True)))
+    return datasets
+
+
+def _plan_folds(planning: Planning, datasets: Datasets, count: int) -> Steps[Datasets]:
+    yield (stage := planning.stage(FOLDS, FoldsSettings(count), OnData(datasets.main)))
+    if not (facts := stage.facts).folds:
+        return datasets
+    words = f"all {facts.images['train']} images teach; {facts.folds} more students are each scored on a fold"
+    yield Remarks(recipe={"folds": words}, images=facts.images | dict.fromkeys(facts.crossed, 0))
+    return replace(datasets, main=stage, of_teachers=[stage] * len(datasets.of_teachers))
 
 
 def plan_test_only(planning: Planning, path: str) -> Steps[Stage[DataFacts]]:
@@ -116,8 +133,9 @@ def plan_frames(planning: Planning, data: Stage[DataFacts], size: list[int], cha
     """The stage that has the held-out images as the device will prepare them."""
     if (shape := [*size, channels]) == data.facts.shape:
         return data
-    assert isinstance(data.settings, DataSettings)
-    settings = FramesSettings(shape, planning.spec.data.fit, data.settings.source)
+    decoded = data.needs.get("data", data)  # folds are dealt from a decoded stage
+    assert isinstance(decoded.settings, DataSettings)
+    settings = FramesSettings(shape, planning.spec.data.fit, decoded.settings.source)
     disk = (data.facts.images["val"] + data.facts.images["test"]) * math.prod(shape)
     yield (frames := planning.stage(FRAMES, settings, OnData(data), disk=disk))
     return frames

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import field
 from typing import cast
 
-from kdpipe.errors import InputError
+from kdpipe.errors import InputError, some
 from kdpipe.facts.data import Augmentation, DataFacts, LabelledFacts, Source
 from kdpipe.facts.delivery import (
     BundleFacts,
@@ -23,7 +23,7 @@ from kdpipe.pipeline.stage import AnyStage, Facts, Inputs, Settings, Stage, Stag
 from kdpipe.planning.context import Models, Planning, Remarks, Steps
 from kdpipe.recipe.delivery import formats
 from kdpipe.record import UNHASHED, Built, Nothing, Record
-from kdpipe.specs.catalog import family
+from kdpipe.specs.catalog import architecture, family
 from kdpipe.specs.model import Gates
 from kdpipe.stages.budget import TimingConditions, timing_conditions
 from kdpipe.stages.teacher import ScoreFacts
@@ -45,6 +45,11 @@ class Trained(Record):
     """Those before the student."""
     unlabeled: Stage[DataFacts] | None = None
     augmentation: Augmentation | None = None
+    selected: Stage[NetworkFacts] | None = None
+    """The better of the student and the baseline, where that is delivered."""
+    size: list[int] | None = None
+    """The delivered input size, where it is not the training size."""
+    searches_int8: bool = True
 
 
 class EvaluateInputs(Record):
@@ -58,6 +63,7 @@ class EvaluateInputs(Record):
 class EvaluateFacts(Record):
     scores: dict[str, Scores]
     gain: Gain | None
+    teacher_gain: Gain | None = None
 
 
 class ExportSettings(Record):
@@ -148,14 +154,14 @@ class ReportInputs(Record):
         return self.the(kind) if kind.names[0] in self.stages else None
 
 
-EVALUATE = StageKind("evaluate:evaluate", ("evaluate",), Nothing, EvaluateInputs, EvaluateFacts)
+EVALUATE = StageKind("evaluate:evaluate", ("evaluate",), Nothing, EvaluateInputs, EvaluateFacts, revision=2)
 EXPORT = StageKind("export:export", ("export",), ExportSettings, ExportInputs, ExportFacts, revision=2)
 QUANTIZE = StageKind("quantize:quantize", ("quantize",), QuantizeSettings, QuantizeInputs, QuantizeFacts)
 LATENCY = StageKind(
     "export:latency", ("latency",), TimingConditions, LatencyInputs, LatencyFacts, revision=2, alone=True
 )
-BUNDLE = StageKind("deliver:bundle", ("bundle",), BundleSettings, BundleInputs, BundleFacts, revision=2)
-REPORT = StageKind("deliver:report", ("report",), ReportSettings, ReportInputs, ReportFacts, revision=2)
+BUNDLE = StageKind("deliver:bundle", ("bundle",), BundleSettings, BundleInputs, BundleFacts, revision=3)
+REPORT = StageKind("deliver:report", ("report",), ReportSettings, ReportInputs, ReportFacts, revision=3)
 
 
 def plan(planning: Planning, trained: Trained) -> Steps[None]:
@@ -164,6 +170,10 @@ def plan(planning: Planning, trained: Trained) -> Steps[None]:
     packed = spec.entry.low_precision or family(student.blueprint.model) == "projection"
     if packed and (export.int8 is True or export.fp16):
         raise InputError("export: this student's weights have low precision already. Leave out int8 and fp16.")
+    size = trained.size or student.blueprint.size
+    _check_device_timings(planning, student.blueprint.model, size)
+    for rival in models.companions if spec.entry.companions_compete else ():
+        _check_device_timings(planning, rival.facts.blueprint.model, rival.facts.blueprint.size)
 
     def stage(
         kind: StageKind[Settings, Inputs, Facts], settings: Settings, inputs: Inputs, passes: int
@@ -176,9 +186,10 @@ def plan(planning: Planning, trained: Trained) -> Steps[None]:
     )
     yield stage(EVALUATE, Nothing(), scored, trained.held_out)
     written = ExportSettings(trained.interface, formats(spec), packed, calibrated=not spec.is_data_free)
-    yield (exported := stage(EXPORT, written, ExportInputs(data, frames, trained.student), 2 * trained.held_out))
-    quantized, size = None, student.blueprint.size
-    if export.int8 and not (export.fp16 or packed):
+    delivered = ExportInputs(data, frames, trained.selected or trained.student)
+    yield (exported := stage(EXPORT, written, delivered, 2 * trained.held_out))
+    quantized = None
+    if export.int8 and trained.searches_int8 and not (export.fp16 or packed):
         search = QuantizeSettings(
             export.max_int8_loss, export.int8 is True, trained.augmentation or Nothing(), size, student.flops
         )
@@ -188,6 +199,16 @@ def plan(planning: Planning, trained: Trained) -> Steps[None]:
     card = Card(names, size, {model.name: model.facts.licence for model in models.all if model.facts.licence})
     bundled = BundleSettings(spec.gates, export.int8, planning.device_timings, card, trained.interface)
     yield stage(BUNDLE, bundled, BundleInputs(exported, quantized, latency, data, frames), 0)
+
+
+def _check_device_timings(planning: Planning, model: str, size: list[int]) -> None:
+    export, device = planning.spec.export, planning.device_timings
+    precision = "fp16" if export.fp16 else "int8" if export.int8 is True else "float"
+    if device and (needed := architecture(model, size, precision)) not in device.latency_ms:
+        raise InputError(
+            f'export.device_timings has no figure for "{needed}", only for {some(device.latency_ms, 3)}. '
+            "Run without the setting first, and benchmark that bundle on the device."
+        )
 
 
 def plan_report(planning: Planning, steps: list[AnyStage | Remarks]) -> Stage[ReportFacts]:

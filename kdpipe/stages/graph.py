@@ -1,5 +1,6 @@
 """Turns a spec into stages."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from pydantic import ValidationError
@@ -11,6 +12,7 @@ from kdpipe.pipeline.stage import AnyStage
 from kdpipe.planning.context import Objective, Planning, Remarks, Setup, Steps
 from kdpipe.planning.files import Files
 from kdpipe.recipe.data import augmentation, has_rare_detail
+from kdpipe.recipe.models import delivered_size, second_teacher
 from kdpipe.record import from_json
 from kdpipe.specs.load import parse, read_bytes
 from kdpipe.specs.model import Spec
@@ -39,12 +41,21 @@ def _with_data(planning: Planning, goal: Objective) -> Steps[delivery.Trained]:
     hardware = yield from resolve.plan_hardware(planning)
     models = yield from resolve.plan(planning, hardware, goal, images)
     evidence = yield from augment.plan(planning, hardware, images.main, models.student)
-    asked, facts = planning.spec.data.augment, images.main.facts
-    frames = yield from data.plan_frames(planning, images.main, models.student.facts.blueprint.size, facts.shape[2])
+    spec, asked, facts = planning.spec, planning.spec.data.augment, images.main.facts
     used, rare_detail = augmentation(asked, evidence), has_rare_detail(asked, facts, evidence)
     yield augment.in_words(asked, used, evidence, rare_detail)
-    quick_accuracy = evidence.balanced_accuracy if evidence else 0
-    setup = Setup(planning, hardware, goal, images, models, frames, used, rare_detail, quick_accuracy)
+    student_size = models.student.facts.blueprint.size
+    if size := delivered_size(spec, student_size, used, facts):
+        yield Remarks(recipe={"student": f"; delivered for {size[0]} x {size[1]} px"})
+    frames = yield from data.plan_frames(planning, images.main, size or student_size, facts.shape[2])
+    if second := second_teacher(spec, hardware, facts, images.teachable, evidence, rare_detail):
+        model = yield from resolve.plan_second_teacher(planning, second, facts)
+        goal, models = (
+            replace(goal, teachers=[*goal.teachers, second]),
+            replace(models, teachers=[*models.teachers, model]),
+        )
+        images = replace(images, of_teachers=[images.main] * 2)
+    setup = Setup(planning, hardware, goal, images, models, frames, used, rare_detail, size)
     teachers = yield from teacher.plan(setup)
     return (yield from student.plan(setup, teachers))
 

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from pathlib import Path
 
-from kdpipe.errors import InputError, some
+from kdpipe.errors import InputError
 from kdpipe.facts.data import DataFacts
 from kdpipe.facts.delivery import Interface
 from kdpipe.facts.models import Hardware, Layer, ModelFacts, ModelRequest, Pairing
@@ -13,7 +13,7 @@ from kdpipe.planning.context import Datasets, Model, Models, Objective, Planning
 from kdpipe.recipe import models as recipe
 from kdpipe.recipe.budget import candidates
 from kdpipe.record import Nothing
-from kdpipe.specs.catalog import architecture, is_published, model_kind
+from kdpipe.specs.catalog import is_published, model_kind
 from kdpipe.specs.methods import MethodEntry
 from kdpipe.specs.model import Paired, Teacher
 from kdpipe.specs.user_code import digests
@@ -38,8 +38,17 @@ class ResolveFacts(TrialFacts):
     pairs: dict[str, list[list[Layer]]]
 
 
+class TeacherSettings(TrialSettings):
+    request: ModelRequest
+
+
+class TeacherFacts(TrialFacts):
+    model: ModelFacts
+
+
 HARDWARE = StageKind("resolve:machine", ("hardware",), Nothing, Nothing, Hardware, quick=True)
 RESOLVE = StageKind("resolve:models", ("resolve",), ResolveSettings, Nothing, ResolveFacts, revision=3, quick=True)
+ONE_MORE = StageKind("resolve:teacher", ("resolve_teacher",), TeacherSettings, Nothing, TeacherFacts, quick=True)
 
 
 def plan_hardware(planning: Planning) -> Steps[Hardware]:
@@ -76,9 +85,18 @@ def plan(planning: Planning, hardware: Hardware, objective: Objective, datasets:
     return (yield from _resolve(planning, objective, teachers, students, names, pairings, interface))
 
 
+def plan_second_teacher(planning: Planning, asked: Teacher, data: DataFacts) -> Steps[Model]:
+    assert asked.model and asked.image_size
+    settings = TeacherSettings(_teacher(planning, asked, asked.image_size, data))
+    facts = yield from plan_trial(planning, ONE_MORE, settings, stage_names("resolve_teacher"))
+    model = Model(asked.model, facts.model, pretrained=True)
+    yield Remarks(recipe={numbered("teacher", 1): model.in_words(asked.origin)})
+    return model
+
+
 def plan_without_data(planning: Planning, objective: Objective) -> Steps[Models]:
     spec, asked, name = planning.spec, planning.spec.teachers[0], recipe.student_model(planning.spec)
-    if model_kind(model := recipe.teacher_model(spec, asked)).is_code and not asked.image_size:
+    if model_kind(model := recipe.teacher_model(asked)).is_code and not asked.image_size:
         raise InputError("teacher: without images, nothing shows its input size. Give teacher.image_size.")
     teacher = _teacher(planning, asked, recipe.teacher_size_without_data(model), None)
     student = replace(_student(planning, name, spec.data.image_size, None), like_teacher=True, classes=None)
@@ -97,7 +115,7 @@ def _resolve(
     spec, user_methods = planning.spec, [method for method in objective.methods if method.imports]
     settings = ResolveSettings(teachers, students, pairings, user_methods, spec.entry.cuts_student, interface)
     facts = yield from plan_trial(planning, RESOLVE, settings, stage_names("resolve"))
-    names = [*(recipe.teacher_model(spec, asked) for asked in objective.teachers), *student_names]
+    names = [*(recipe.teacher_model(asked) for asked in objective.teachers), *student_names]
     models = [
         Model(Path(name).name if model_kind(name).is_file else name, found, request.pretrained)
         for name, found, request in zip(names, facts.teachers + facts.students, teachers + students, strict=True)
@@ -110,8 +128,6 @@ def _resolve(
     yield Remarks([note for model in models for note in model.facts.notes], lines)
     if spec.data.image_size and (size := student.facts.blueprint.size) != spec.data.image_size:
         raise InputError(f"A grown student keeps its teacher's input size, {size}. Remove data.image_size.")
-    for model in (student, *(companions if spec.entry.companions_compete else ())):
-        _check_device_timings(planning, model)
     reads = dict(facts.reads)
     methods = [replace(each, reads=digests(reads[each.method])) if each.imports else each for each in objective.methods]
     return Models(models[: len(teachers)], student, companions, facts.pairs, methods)
@@ -148,7 +164,7 @@ def _student(planning: Planning, model: str, size: list[int] | None, data: DataF
 
 
 def _teacher(planning: Planning, asked: Teacher, usual_size: list[int], data: DataFacts | None) -> ModelRequest:
-    request = _request(planning, recipe.teacher_model(planning.spec, asked), usual_size, data)
+    request = _request(planning, recipe.teacher_model(asked), usual_size, data)
     return replace(
         request,
         classes=len(asked.classes) if asked.classes else request.classes,
@@ -162,13 +178,3 @@ def _teacher(planning: Planning, asked: Teacher, usual_size: list[int], data: Da
         weights_key=asked.weights_key,
         output=asked.output,
     )
-
-
-def _check_device_timings(planning: Planning, model: Model) -> None:
-    export, device, blueprint = planning.spec.export, planning.device_timings, model.facts.blueprint
-    precision = "fp16" if export.fp16 else "int8" if export.int8 is True else "float"
-    if device and (needed := architecture(blueprint.model, blueprint.size, precision)) not in device.latency_ms:
-        raise InputError(
-            f'export.device_timings has no figure for "{needed}", only for {some(device.latency_ms, 3)}. '
-            "Run without the setting first, and benchmark that bundle on the device."
-        )

@@ -5,12 +5,13 @@ from dataclasses import field, replace
 from kdpipe.errors import InputError
 from kdpipe.facts.data import DataFacts
 from kdpipe.facts.models import Blueprint, Layer
-from kdpipe.facts.training import Fallback, LoopSettings, MethodChoice, NetworkFacts, Schedule, TargetsFacts
+from kdpipe.facts.training import LoopSettings, MethodChoice, NetworkFacts, Schedule, TargetsFacts
 from kdpipe.pipeline.stage import Stage, StageKind
 from kdpipe.planning.context import Remarks, Setup, Steps
 from kdpipe.planning.training import plan_training
+from kdpipe.recipe.delivery import searches_int8
 from kdpipe.recipe.teaching import may_fall_back
-from kdpipe.record import Built, Record
+from kdpipe.record import UNHASHED, Built, Nothing, Record
 from kdpipe.specs.methods import METHODS, ON_LABELS, SETTINGS, Need
 from kdpipe.specs.model import Init
 from kdpipe.stages.delivery import Trained
@@ -29,6 +30,8 @@ class Companion(Start, kw_only=True):
 class StudentSettings(Start, LoopSettings, kw_only=True):
     methods: list[MethodChoice]
     companions: list[Companion] = field(default_factory=list)
+    delivered_size: list[int] | None = None
+    """Where it is not the training size."""
 
 
 class TaughtSettings(StudentSettings, kw_only=True):
@@ -40,7 +43,8 @@ class DistillSettings(TaughtSettings, kw_only=True):
     views: int
     """0 for a live teacher."""
     view_average: float
-    fallback: Fallback | None
+    fallback: StudentSettings | None = None
+    """The baseline's, for the case that the teacher misses a rare class."""
 
 
 class StudentInputs(Record):
@@ -50,6 +54,18 @@ class StudentInputs(Record):
     unlabeled: Built[DataFacts] | None = None
     teacher: list[Built[NetworkFacts]] = field(default_factory=list)
     targets: list[Built[TargetsFacts]] = field(default_factory=list)
+    fallback: Built[NetworkFacts] | None = field(default=None, metadata=UNHASHED)
+    """The baseline, if there is one: falling back would only train it again."""
+
+
+class Trainee(Record):
+    student: Built[NetworkFacts]
+
+
+class Rivals(Trainee):
+    baseline: Built[NetworkFacts]
+    data: Built[DataFacts]
+    frames: Built[Record]
 
 
 class GrowSettings(Start, kw_only=True):
@@ -61,8 +77,16 @@ class GrowSettings(Start, kw_only=True):
 INIT = StageKind("student:initialise", ("init",), TaughtSettings, StudentInputs, NetworkFacts, parallel=True)
 GROW = StageKind("student:grow", ("init",), GrowSettings, OnTeacher, NetworkFacts)
 TRAIN = StageKind(
-    "student:train", ("distill", "baseline", "teacher"), StudentSettings, StudentInputs, NetworkFacts, parallel=True
+    "student:train",
+    ("distill", "baseline", "teacher"),
+    StudentSettings,
+    StudentInputs,
+    NetworkFacts,
+    revision=2,
+    parallel=True,
 )
+SAME = StageKind("select:same", ("baseline",), Nothing, Trainee, NetworkFacts)
+SELECT = StageKind("select:better", ("select",), Nothing, Rivals, NetworkFacts)
 
 
 def plan(setup: Setup, teachers: list[tuple[Tutor, Stage[ScoreFacts]]]) -> Steps[Trained]:
@@ -77,13 +101,21 @@ def plan(setup: Setup, teachers: list[tuple[Tutor, Stage[ScoreFacts]]]) -> Steps
         init = baseline = yield from _plan_baseline(setup, warm_start=True)
     elif spec.init:
         init = yield from _plan_init(setup, spec.init, tutors[0])
+    elif spec.baseline and may_fall_back(spec, setup.rare_detail):
+        baseline = yield from _plan_baseline(setup, warm_start=False)
     timed, earlier = [tutor.network for tutor in tutors], []
     if spec.entry.generations:
         *earlier, student = yield from _plan_generations(setup, init, tutors, tests, spec.entry.generations(options))
     else:
-        student = yield from _plan_distill(setup, "distill", init, tutors)
+        student = yield from _plan_distill(setup, "distill", init, tutors, baseline=baseline)
     if spec.baseline and not baseline:
-        baseline = yield from _plan_baseline(setup, warm_start=bool(spec.init and spec.init.grows))
+        baseline = yield from _plan_baseline(setup, bool(spec.init and spec.init.grows), student)
+    selected = None
+    if baseline and spec.leaves_method_open:
+        rivals, seconds = Rivals(student, baseline, data, setup.frames), setup.models.student.facts.seconds
+        yield (
+            selected := setup.planning.stage(SELECT, Nothing(), rivals, seconds=2 * data.facts.images["val"] * seconds)
+        )
     return Trained(
         models=setup.models,
         student=student,
@@ -97,6 +129,9 @@ def plan(setup: Setup, teachers: list[tuple[Tutor, Stage[ScoreFacts]]]) -> Steps
         generations=earlier,
         unlabeled=setup.data.unlabeled,
         augmentation=setup.augmentation,
+        selected=selected,
+        size=setup.delivered_size,
+        searches_int8=searches_int8(spec, data.facts),
     )
 
 
@@ -109,6 +144,7 @@ def _settings(setup: Setup, methods: list[MethodChoice], schedule: Schedule, tut
         schedule=schedule,
         augmentation=setup.augmentation,
         backdrops=setup.rare_detail,
+        delivered_size=setup.delivered_size,
         workload=setup.models.workload(student.facts, [tutor.model for tutor in tutors]),
     )
 
@@ -142,7 +178,12 @@ def _plan_init(setup: Setup, asked: Init, tutor: Tutor) -> Steps[Stage[NetworkFa
 
 
 def _plan_distill(
-    setup: Setup, name: str, init: Stage[NetworkFacts] | None, tutors: list[Tutor], generation: int = 0
+    setup: Setup,
+    name: str,
+    init: Stage[NetworkFacts] | None,
+    tutors: list[Tutor],
+    generation: int = 0,
+    baseline: Stage[NetworkFacts] | None = None,
 ) -> Steps[Stage[NetworkFacts]]:
     spec, data, needs, learner = setup.spec, setup.data, setup.objective.needs, setup.models.student.learner
     images = data.teachable if needs else data.labelled  # only a teacher can teach on unlabelled images
@@ -161,10 +202,8 @@ def _plan_distill(
     )
     inputs, pairs = StudentInputs(data.main, setup.frames, init), setup.models.pairs.get("distill", [])
     if needs:
-        views, fallback = tutors[0].views, None
-        if may_fall_back(spec):
-            alone = setup.schedules.distill(learner, data.labelled, warm_start) if data.unlabeled else None
-            fallback = Fallback(_on_labels(), setup.quick_accuracy, setup.rare_detail, alone)
+        views = tutors[0].views
+        fallback = _baseline_settings(setup, warm_start) if may_fall_back(spec, setup.rare_detail) else None
         average = spec.distill.view_average if views else 0
         settings = DistillSettings(
             **vars(settings), needs=sorted(needs), pairs=pairs, views=views, view_average=average, fallback=fallback
@@ -174,6 +213,7 @@ def _plan_distill(
             unlabeled=data.unlabeled,
             targets=[tutor.targets for tutor in tutors],
             teacher=[tutor.network for tutor in tutors if not views or "network" in needs],
+            fallback=baseline if fallback else None,
         )
     words, networks = f"{setup.objective.words}, {{}}{_in_words(pairs)}", 1 + len(companions)
     return plan_training(
@@ -182,7 +222,7 @@ def _plan_distill(
         name,
         settings,
         inputs,
-        images=images,
+        images=images * max(1, data.main.facts.folds),
         words=words,
         networks=networks,
         live=bool(inputs.teacher),
@@ -203,7 +243,7 @@ def _plan_generations(
     student, data, generations = setup.models.student, setup.data, []
     if not tutors:
         schedule = setup.schedules.plain(setup.spec.distill, student.learner, data.teachable, setup.spec.seed)
-        first = yield from _plan_alone(setup, "teacher", _on_labels(0.0), schedule)
+        first = yield from _plan_alone(setup, "teacher", _settings(setup, _on_labels(0.0), schedule, []))
         tutors = [(yield from plan_targets(setup, "targets", first, student.facts))]
         settings = ScoreSettings(tutors[0].columns, student.facts)
         tests.append(
@@ -218,13 +258,24 @@ def _plan_generations(
     return generations
 
 
-def _plan_alone(setup: Setup, name: str, methods: list[MethodChoice], schedule: Schedule) -> Steps[Stage[NetworkFacts]]:
-    settings, inputs = _settings(setup, methods, schedule, []), StudentInputs(setup.data.main, setup.frames)
-    return plan_training(setup.planning, TRAIN, name, settings, inputs, images=setup.data.labelled)
+def _plan_alone(setup: Setup, name: str, settings: StudentSettings) -> Steps[Stage[NetworkFacts]]:
+    inputs, images = StudentInputs(setup.data.main, setup.frames), setup.data.labelled
+    return plan_training(setup.planning, TRAIN, name, settings, inputs, images=images * max(1, inputs.data.facts.folds))
 
 
-def _plan_baseline(setup: Setup, warm_start: bool) -> Steps[Stage[NetworkFacts]]:
+def _baseline_settings(setup: Setup, warm_start: bool) -> StudentSettings:
     """The student's own training, without a teacher."""
     methods = setup.objective.methods[:1] if setup.spec.entry.is_plain else _on_labels()
     schedule = setup.schedules.baseline(setup.models.student.learner, setup.data.labelled, warm_start)
-    return _plan_alone(setup, "baseline", methods, schedule)
+    return _settings(setup, methods, schedule, [])
+
+
+def _plan_baseline(
+    setup: Setup, warm_start: bool, student: Stage[NetworkFacts] | None = None
+) -> Steps[Stage[NetworkFacts]]:
+    settings = _baseline_settings(setup, warm_start)
+    if student and (student.settings, student.inputs) == (settings, StudentInputs(setup.data.main, setup.frames)):
+        yield (stage := setup.planning.stage(SAME, Nothing(), Trainee(student)))
+        yield Remarks(recipe={"baseline": "the student itself"})
+        return stage
+    return (yield from _plan_alone(setup, "baseline", settings))

@@ -16,13 +16,14 @@ from kdpipe.teachers import Member, source_of
 
 class FinetuneSettings(Record, kw_only=True):
     layers: str
-    views: int
-    augmentation: Augmentation
     model: ModelFacts = field(metadata=UNHASHED)
 
 
-class TuningSettings(FinetuneSettings, LoopSettings):
+class TuningSettings(FinetuneSettings, LoopSettings, kw_only=True):
     """For more than the head."""
+
+    views: int
+    """How many are stored of what the frozen layers give."""
 
 
 class OnTeacher(Record):
@@ -33,6 +34,7 @@ class OnTeacher(Record):
 
 class TargetsSettings(Record):
     views: int
+    """A single view is the whole frame."""
     augmentation: Augmentation | Nothing
     columns: list[int]
     origin: str
@@ -44,17 +46,23 @@ class ScoreSettings(Record):
     columns: list[int]
     model: ModelFacts = field(metadata=UNHASHED)
     may_have_seen_test: bool = False
+    images: int | None = None
+    """How many of the test images, if not all."""
 
 
 class ScoreFacts(Noted):
     may_have_seen_test: bool = False
 
 
-FINETUNE = StageKind("finetune:finetune", ("finetune",), FinetuneSettings, OnTeacher, NetworkFacts, parallel=True)
+FINETUNE = StageKind(
+    "finetune:finetune", ("finetune",), FinetuneSettings, OnTeacher, NetworkFacts, revision=2, parallel=True
+)
 TUNING = StageKind(
     FINETUNE.task, FINETUNE.names, TuningSettings, OnTeacher, NetworkFacts, FINETUNE.revision, parallel=True
 )
-TARGETS = StageKind("teacher:targets", ("targets",), TargetsSettings, OnTeacher, TargetsFacts, parallel=True)
+TARGETS = StageKind(
+    "teacher:targets", ("targets",), TargetsSettings, OnTeacher, TargetsFacts, revision=2, parallel=True
+)
 TEACHER_TEST = StageKind("teacher:score", ("teacher_test",), ScoreSettings, OnTeacher, ScoreFacts, parallel=True)
 
 
@@ -70,34 +78,52 @@ class Tutor(Record):
 
 def plan(setup: Setup) -> Steps[list[tuple[Tutor, Stage[ScoreFacts]]]]:
     spec, data, planned = setup.spec, setup.data.main, []
-    for position, asked in enumerate(setup.objective.teachers):
-        model, source = setup.models.teachers[position].facts, source_of(asked)
-        member = Member(numbered("teacher", position), asked, model, setup.data.of_teachers[position])
-        columns = source.columns(member, classes := data.facts.classes)
-        adapts = columns is None or bool(spec.finetune)
-        if adapts and (spec.finetune is False or not asked.has_layers):
-            raise InputError(
-                f"The teacher's {model.blueprint.classes} outputs are not the data's {len(classes)} classes "
-                f"({some(classes, 5)}). {source.advice}."
-            )
-        network, known_views = (yield from source.plan(setup, member, columns)), 0
-        if adapts:
-            network, known_views = yield from _plan_finetune(setup, numbered("finetune", position), member, network)
-        # A teacher that the user did not choose is no mistake of theirs: the student falls back on the labels.
-        origin = "adapted" if adapts else asked.origin
-        check = asked.check and bool(asked.model)
-        columns = None if adapts else columns
-        tutor = yield from plan_targets(
-            setup, numbered("targets", position), network, model, origin, check, columns, known_views
+    members = [
+        Member(
+            numbered("teacher", position),
+            asked,
+            setup.models.teachers[position].facts,
+            setup.data.of_teachers[position],
         )
-        settings = ScoreSettings(
-            tutor.columns, model, source.may_know_users_images(member) and "test" in data.facts.cut
+        for position, asked in enumerate(setup.objective.teachers)
+    ]
+    matched = [_columns(setup, member) for member in members]
+    # An ensemble's members must agree on the number of views.
+    have_new_heads = all(
+        columns is None and teaching.finetune_layers(spec, member.asked, member.model) == "head"
+        for member, columns in zip(members, matched, strict=True)
+    )
+    for position, (member, columns) in enumerate(zip(members, matched, strict=True)):
+        asked, model, source = member.asked, member.model, source_of(member.asked)
+        network = yield from source.plan(setup, member, source.columns(member, data.facts.classes))
+        if columns is None:
+            network = yield from _plan_finetune(setup, numbered("finetune", position), member, network)
+        # A teacher that the user did not choose is no mistake of theirs.
+        origin, check = (
+            asked.origin if columns else "adapted",
+            asked.check and bool(asked.model) and not spec.leaves_teacher_open,
         )
-        yield (
-            test := plan_test(setup.planning, position, settings, OnTeacher(data, network), data.facts.images["test"])
-        )
+        name = numbered("targets", position)
+        tutor = yield from plan_targets(setup, name, network, model, origin, check, columns, have_new_heads)
+        may_have_seen_test = source.may_know_users_images(member) and "test" in data.facts.cut
+        settings = ScoreSettings(tutor.columns, model, may_have_seen_test, teaching.test_sample(spec, data.facts))
+        images = 0 if "test" in data.facts.crossed else settings.images or data.facts.images["test"]
+        yield (test := plan_test(setup.planning, position, settings, OnTeacher(data, network), images))
         planned.append((tutor, test))
     return planned
+
+
+def _columns(setup: Setup, member: Member) -> list[int] | None:
+    """Which of its outputs stands for each class; None if it is to be adapted."""
+    source, classes = source_of(member.asked), setup.data.main.facts.classes
+    if not setup.spec.finetune and (columns := source.columns(member, classes)):
+        return columns
+    if setup.spec.finetune is False or not member.asked.has_layers:
+        raise InputError(
+            f"The teacher's {member.model.blueprint.classes} outputs are not the data's {len(classes)} classes "
+            f"({some(classes, 5)}). {source.advice}."
+        )
+    return None
 
 
 def _pass_flops(setup: Setup, images: int) -> int:
@@ -109,24 +135,29 @@ def _affordable_views(setup: Setup, images: int) -> int:
     return teaching.affordable_views(setup.spec, setup.hardware, _pass_flops(setup, images), setup.augmentation)
 
 
-def _plan_finetune(
-    setup: Setup, name: str, member: Member, network: Stage[NetworkFacts]
-) -> Steps[tuple[Stage[NetworkFacts], int]]:
-    """Also returns how many views' features it leaves for the targets stage."""
+def _plan_finetune(setup: Setup, name: str, member: Member, network: Stage[NetworkFacts]) -> Steps[Stage[NetworkFacts]]:
     model, images, inputs = member.model, setup.data.labelled, OnTeacher(setup.data.main, network)
-    layers = teaching.finetune_layers(setup.spec, member.asked, model)
-    views = teaching.finetune_views(layers, _affordable_views(setup, images))
-    settings = FinetuneSettings(layers=layers, views=views, augmentation=setup.augmentation, model=model)
-    if layers != "head":
-        schedule, workload = setup.schedules.finetune(member.asked, model, images, layers), setup.models.workload(model)
-        tuning = TuningSettings(**vars(settings), schedule=schedule, backdrops=setup.rare_detail, workload=workload)
-        words = f"{layers} layers, {{}}"
-        return (yield from plan_training(setup.planning, TUNING, name, tuning, inputs, images=images, words=words)), 0
-    seconds = (views * images + setup.data.main.facts.images["val"]) * model.seconds
-    disk = 4 * (model.parameters + views * images * model.width)
-    yield (stage := setup.planning.stage(FINETUNE, settings, inputs, name, seconds, disk))
-    yield Remarks(recipe={name: f"a new head, fitted on {views} views"})
-    return stage, views
+    settings = FinetuneSettings(layers=teaching.finetune_layers(setup.spec, member.asked, model), model=model)
+    if settings.layers != "head":
+        tuning = TuningSettings(
+            **vars(settings),
+            views=teaching.finetune_views(settings.layers, _affordable_views(setup, images)),
+            schedule=setup.schedules.finetune(member.asked, model, images, settings.layers),
+            augmentation=setup.augmentation,
+            backdrops=setup.rare_detail,
+            workload=setup.models.workload(model),
+        )
+        words = f"{settings.layers} layers, {{}}"
+        return (yield from plan_training(setup.planning, TUNING, name, tuning, inputs, images=images, words=words))
+    data = setup.data.main.facts
+    seconds = (images + data.images["val"] * ("val" not in data.crossed)) * model.seconds
+    yield (
+        stage := setup.planning.stage(
+            FINETUNE, settings, inputs, name, seconds, 4 * (model.parameters + images * model.width)
+        )
+    )
+    yield Remarks(recipe={name: "a new head, fitted on whole frames"})
+    return stage
 
 
 def plan_targets(
@@ -137,20 +168,22 @@ def plan_targets(
     origin: str = "trained",
     check: bool = False,
     columns: list[int] | None = None,
-    known_views: int = 0,
+    has_new_head: bool = False,
 ) -> Steps[Tutor]:
     """Without `columns`, the network's outputs are the data's classes."""
     data, images, views = setup.data, setup.data.teachable, 0
     if "outputs" in setup.objective.needs and not setup.objective.is_live:
-        views = teaching.stored_views(
-            setup.spec, _affordable_views(setup, images), _pass_flops(setup, images), known_views
-        )
+        affordable, flops = _affordable_views(setup, images), _pass_flops(setup, images)
+        views = teaching.stored_views(setup.spec, affordable, flops, has_new_head)
     columns = columns or list(range(len(data.main.facts.classes)))
-    settings = TargetsSettings(views, setup.augmentation if views else Nothing(), columns, origin, check, model)
+    settings = TargetsSettings(views, setup.augmentation if views > 1 else Nothing(), columns, origin, check, model)
     inputs = OnTeacher(data.main, network, data.unlabeled if views else None)
-    seconds = (views * images - min(known_views, views) * data.labelled) * model.seconds
+    seconds = (views * images - (has_new_head and views == 1) * data.labelled) * model.seconds
     yield (targets := setup.planning.stage(TARGETS, settings, inputs, name, seconds, 4 * views * images * model.width))
-    yield Remarks(recipe={"targets": f"{views} stored views of each image" if views else "no stored views"})
+    words = {0: "no stored views", 1: "one pass over each whole frame"}.get(
+        views, f"{views} stored views of each image"
+    )
+    yield Remarks(recipe={"targets": words})
     return Tutor(network, model, targets, views, columns)
 
 

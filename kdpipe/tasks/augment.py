@@ -19,10 +19,13 @@ from kdpipe.training.machine import Machine
 
 @implements(AUGMENT)
 def weigh(job: Job[AugmentSettings, OnData]) -> AugmentFacts:
-    settings, train = job.settings, Images(job.inputs.data.folder, "train")
+    settings, (train, val) = job.settings, (Images(job.inputs.data.folder, split) for split in ("train", "val"))
+    if "val" in job.inputs.data.facts.crossed:
+        train, val = train.only(train.folds != 0), train.only(train.folds == 0)
     machine, network = Machine.of(job).for_cost(settings.flops), build(settings.blueprint, job, settings.pretrained)
     if settings.pretrained:
         layers.freeze_stem(network)
     feed = Feed(train, PLAIN, settings.schedule.batch_size, 0, machine.device, rows=train.sample(settings.images))
     Trainer(Labels(network, Teaching(), UNSMOOTHED), feed, settings.schedule, machine, job).run()
-    return evidence.weigh(network, Images(job.inputs.data.folder, "val"))
+    with machine.autocast():
+        return evidence.weigh(network, val)

@@ -1,13 +1,15 @@
 """Stages that decode images, check them, remove leaks and cut splits."""
 
+import shutil
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 from kdpipe import limits
-from kdpipe.data import similar, split
+from kdpipe.data import folds, similar, split
 from kdpipe.data.decode import Shape, Survey, decode_all, survey, why_unreadable
 from kdpipe.data.images import INDEX, Images, Records
 from kdpipe.data.items import Item
@@ -20,8 +22,10 @@ from kdpipe.files import digest_of
 from kdpipe.job import Array, Job
 from kdpipe.recipe.data import TINY_SIDE
 from kdpipe.record import Built, Nothing
-from kdpipe.stages.data import DATA, EXTRA, FRAMES, DataSettings, FramesSettings, OnData
+from kdpipe.stages.data import DATA, EXTRA, FOLDS, FRAMES, DataSettings, FoldsSettings, FramesSettings, OnData
 from kdpipe.tasks import implements
+
+_CLUSTERS = "clusters.npy"
 
 
 @implements(DATA)
@@ -35,13 +39,33 @@ def extra(job: Job[DataSettings, OnData]) -> DataFacts:
     return _build(job, job.inputs.data)
 
 
+@implements(FOLDS)
+def in_folds(job: Job[FoldsSettings, OnData]) -> DataFacts:
+    """The splits that kdpipe cut go back to training. Each is replaced by all the training images that have a fold."""
+    data, cut = job.inputs.data, [SPLITS.index(name) for name in job.inputs.data.facts.cut]
+    index, clusters = np.load(data.folder / "index.npy"), np.load(data.folder / _CLUSTERS)
+    index["split"][np.isin(index["split"], cut)] = split.TRAIN
+    pool = index["split"] == split.TRAIN
+    dealt = folds.deal(index["label"][pool], clusters[pool], job.settings.count)
+    scored = index[pool][dealt != folds.NO_FOLD]
+    for number in cut:
+        scored["split"] = number
+        index = np.concatenate([index, scored])
+    np.save(job.out / "index.npy", index)
+    np.save(job.out / folds.FILE, dealt)
+    shutil.copyfile(data.folder / "images.npy", job.out / "images.npy")
+    counts = _counts(index["label"], index["split"], len(data.facts.classes))
+    images = {name: sum(each) for name, each in counts.items()}
+    return replace(data.facts, counts=counts, images=images, folds=int(dealt.max()) + 1, crossed=data.facts.cut)
+
+
 @implements(FRAMES)
 def frames(job: Job[FramesSettings, OnData]) -> Nothing:
     """Validation and test images exactly as the device will prepare them, from the original files."""
     data, (height, width, channels) = job.inputs.data, job.settings.shape
     index = np.load(data.folder / "index.npy")
     index = index[index["split"] > 0]
-    positions, items = np.sort(index["position"]), read_source(job.settings.source).items
+    positions, items = np.unique(index["position"]), read_source(job.settings.source).items
     chosen = [items[position] for position in positions]
     decode_all(chosen, (height, width, channels), job.settings.fit, data.facts.pixel_range, job.out / "images.npy", job)
     index["position"] = np.searchsorted(positions, index["position"])
@@ -99,10 +123,8 @@ def _build(job: Job[DataSettings, object], held_out: Built[DataFacts] | None) ->
     kept, groups = splits != split.DROPPED, _splits_of_groups(items, splits)
     index = np.rec.fromarrays([positions[kept], labels[kept], splits[kept]], dtype=INDEX)
     np.save(job.out / "index.npy", index)
-    counts = {
-        name: np.bincount(labels[(splits == number) & (labels >= 0)], minlength=len(classes)).tolist()
-        for number, name in enumerate(SPLITS)
-    }
+    np.save(job.out / _CLUSTERS, split.clusters_of(catalogue, tolerance)[kept])
+    counts = _counts(labels, splits, len(classes))
     if classes and not settings.test_only:
         _check_classes(classes, counts, list(settings.shares), int((~kept).sum()), sorted(groups))
     crowded = [classes[label] for label in np.unique(labels[tolerance < loosest])]
@@ -130,6 +152,13 @@ def _build(job: Job[DataSettings, object], held_out: Built[DataFacts] | None) ->
         unlabeled=source.unlabeled,
         remarks=source.remarks,
     )
+
+
+def _counts(labels: Array, splits: Array, classes: int) -> dict[str, list[int]]:
+    return {
+        name: np.bincount(labels[(splits == number) & (labels >= 0)], minlength=classes).tolist()
+        for number, name in enumerate(SPLITS)
+    }
 
 
 def _working_shape(sizes: Sizes, settings: DataSettings) -> Shape:

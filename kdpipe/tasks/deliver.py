@@ -9,17 +9,17 @@ from kdpipe.data.images import Images
 from kdpipe.data.reading import read_source
 from kdpipe.export.bundle import write_bundle
 from kdpipe.facts.data import DataFacts, Noted
-from kdpipe.facts.delivery import BundleFacts, Confidence, ReportFacts
+from kdpipe.facts.delivery import BundleFacts, Confidence, CrossValidation, ReportFacts
 from kdpipe.facts.training import NetworkFacts
 from kdpipe.job import Job
 from kdpipe.labels import label_kind
 from kdpipe.labels.single import threshold_for
 from kdpipe.recipe.data import is_unbalanced
 from kdpipe.recipe.delivery import choose
-from kdpipe.record import Nothing
+from kdpipe.record import Built, Nothing
 from kdpipe.report import page, verdict
 from kdpipe.report.table import as_csv
-from kdpipe.stages.data import DATA
+from kdpipe.stages.data import DATA, FOLDS
 from kdpipe.stages.data_free import GENERATED
 from kdpipe.stages.delivery import (
     BUNDLE,
@@ -59,6 +59,9 @@ def bundle(job: Job[BundleSettings, BundleInputs]) -> BundleFacts:
     }
     # A data-free run's validation images are made to fool the student. Its test images are real, if any are.
     at_chance = verdict.chance_gate(files[chosen] if data.is_generated else files[chosen].val, data.classes)
+    kind, is_known = label_kind(data.label_kind), data.accuracy_known is not False
+    tested = np.load(stages[chosen].folder / f"{chosen}-test.npy"), Images(inputs.frames.folder, "test").labels
+    crossing = CrossValidation(data.folds, data.images[data.crossed[0]], data.crossed) if data.folds else None
     facts = BundleFacts(
         precision=chosen,
         why=why,
@@ -68,7 +71,9 @@ def bundle(job: Job[BundleSettings, BundleInputs]) -> BundleFacts:
         hardware=timed.hardware,
         on_device=bool(settings.device),
         model=settings.card.names[inputs.export.facts.blueprint.model],
-        accuracy_known=data.accuracy_known is not False,
+        accuracy_known=is_known,
+        interval=kind.interval(*tested, data.folds * ("test" in data.crossed)) if is_known else None,
+        cross_validation=crossing,
         gates=at_chance + verdict.gates(files[chosen], settings.gates, data.classes),
         limits=settings.gates,
         unbalanced=any(is_unbalanced(data.counts[split]) for split in ("train", "val")),
@@ -93,15 +98,20 @@ def _confidence(job: Job[BundleSettings, BundleInputs], precision: str) -> Confi
     return Confidence(temperature, before, after, thresholds)
 
 
+def _folds_in_use(inputs: ReportInputs) -> Built[DataFacts] | None:
+    return stage if (stage := inputs.find(FOLDS)) and stage.facts.folds else None
+
+
 @implements(REPORT)
 def report(job: Job[ReportSettings, ReportInputs]) -> ReportFacts:
     inputs, everything = job.inputs, {name: stage.facts for name, stage in job.inputs.stages.items()}
     real, quantized = inputs.find(DATA), inputs.find(QUANTIZE)
-    labelled, delivered = inputs.find(GENERATED) or inputs.the(DATA), inputs.the(BUNDLE).facts
+    labelled, delivered = inputs.find(GENERATED) or _folds_in_use(inputs) or inputs.the(DATA), inputs.the(BUNDLE).facts
     data, evaluated, here = labelled.facts, inputs.the(EVALUATE).facts, inputs.the(LATENCY).facts
     precision, chosen = delivered.precision, delivered.files[delivered.precision]
     scores, latencies = evaluated.scores | {"onnx": chosen}, {"teacher": here.teacher, "onnx": chosen.latency}
-    said = verdict.remarks(scores, evaluated.gain if inputs.the(TRAIN).facts.distilled else None, delivered, here, data)
+    gains = (evaluated.gain, evaluated.teacher_gain) if inputs.the(TRAIN).facts.distilled else (None, None)
+    said = verdict.remarks(scores, *gains, delivered, here, data)
     facts = ReportFacts(
         **vars(delivered),
         accuracy={role: values.top1 for role, values in scores.items() if delivered.accuracy_known},
@@ -123,18 +133,20 @@ def report(job: Job[ReportSettings, ReportInputs]) -> ReportFacts:
     names = [f"generated image {number}" for number in range(len(test))]
     if real and job.settings.source:
         items = read_source(job.settings.source).items
-        names = [items[position].name for position in Images(real.folder, "test").positions]
+        names = [
+            items[position].name
+            for position in Images(labelled.folder if data.folds else real.folder, "test").positions
+        ]
     answers = [
         (name, data.classes[row.argmax()], float(row.max()), data.classes[label])
         for name, row, label in zip(names, probabilities, test.labels, strict=True)
     ]
     truth = "true label" if delivered.accuracy_known else "teacher's label"
     (job.out / "predictions.csv").write_bytes(as_csv(("image", "label", "probability", truth), answers))
+    sources = [found for found in everything.values() if isinstance(found, DataFacts)]
     story = page.Story(
         data=data,
-        problems=[
-            note for found in everything.values() if isinstance(found, DataFacts) for note in notes.problems(found)
-        ],
+        problems=list(dict.fromkeys(note for found in sources for note in notes.problems(found))),
         recipe=job.settings.recipe,
         graph=job.settings.graph,
         folders={name: stage.folder for name, stage in inputs.stages.items()},

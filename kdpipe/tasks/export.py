@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import psutil
@@ -24,18 +25,21 @@ from kdpipe.models.onnx_model import OnnxModel
 from kdpipe.stages.budget import TimingConditions
 from kdpipe.stages.delivery import EXPORT, LATENCY, ExportFacts, ExportInputs, ExportSettings, LatencyInputs
 from kdpipe.tasks import implements
+from kdpipe.training.held_out import fair_logits, known_logits
 from kdpipe.training.inference import eager, store_outputs
 from kdpipe.training.machine import Machine
 
-_SECONDS_A_FILE = 4.0
+_SECONDS_A_FILE, _SECONDS_A_TEACHER = 4.0, 1.0
+_LARGE_PARAMETERS = 20_000_000
 
 
 @implements(EXPORT)
 def export(job: Job[ExportSettings, ExportInputs]) -> ExportFacts:
     Machine.of(job)
     settings, network = job.settings, load(job.inputs.student, job)
-    val, test = (Images(job.inputs.frames.folder, split) for split in ("val", "test"))
-    logits = store_outputs(job, job.scratch / "torch.npy", eager(network), network, val, "calibrating")
+    val, known = Images(job.inputs.frames.folder, "val"), known_logits(job.inputs.student)
+    own = partial(store_outputs, job, job.scratch / "torch.npy", eager(network), network, val, "calibrating")
+    logits = fair_logits(job.inputs.student, "val", own)
     temperature = (
         label_kind(network.blueprint.label_kind).fit_temperature(logits, val.labels) if settings.calibrated else 1.0
     )
@@ -48,7 +52,7 @@ def export(job: Job[ExportSettings, ExportInputs]) -> ExportFacts:
             gap = max(gap, scoring.check_parity(form, content, network, val.pixels(np.resize(val.sample(16), 16))))
         except ExportError as error:
             raise KdpipeError(f"The student cannot become a file for {form.runtime}: {error}") from error
-        files[name] = scoring.keep(job, name, form, content, network.blueprint, val, test)
+        files[name] = scoring.keep(job, name, form, content, network.blueprint, job.inputs.frames.folder, known)
     return ExportFacts(files, temperature, gap, network.blueprint, settings.packed)
 
 
@@ -65,13 +69,18 @@ def latency(job: Job[TimingConditions, LatencyInputs]) -> LatencyFacts:
         calls = [_one_call(load(teacher, job)) for teacher in job.inputs.teacher]
     except ExportError as error:
         return replace(facts, notes=[f"The teacher was not timed: {error}"])
-    return replace(facts, teacher=Timing(**predict.time_calls(lambda: [call() for call in calls]))) if calls else facts
+    if not calls:
+        return facts
+    return replace(facts, teacher=Timing(**predict.time_calls(lambda: [call() for call in calls], _SECONDS_A_TEACHER)))
 
 
 def _one_call(teacher: Network) -> Callable[[], object]:
     image = teacher.example(1)
     if isinstance(teacher.body, OnnxModel):
         return lambda: teacher.body(image)
+    # A large one would take many seconds to export, and spends its time in the same matrix products either way.
+    if sum(parameter.numel() for parameter in teacher.parameters()) > _LARGE_PARAMETERS:
+        return partial(eager(teacher.use_channels_last()), image.contiguous(memory_format=torch.channels_last))
     with onnx_file.runtime_errors():
         session = predict.open_session(trace(folded(teacher), image, ["logits"], any_batch=False), 1)
     feed = {"image": image.numpy()}

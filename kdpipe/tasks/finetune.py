@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from pathlib import Path
+from typing import cast
 
 import numpy as np
 import torch
@@ -20,11 +21,12 @@ from kdpipe.models.network import Network
 from kdpipe.stages.teacher import FINETUNE, FinetuneSettings, OnTeacher, TuningSettings
 from kdpipe.tasks import implements
 from kdpipe.tasks.fitting import fit, publish, training_images, view_labels
+from kdpipe.training import held_out
 from kdpipe.training.frozen import FrozenTeacher
-from kdpipe.training.head import fit_head
-from kdpipe.training.inference import Runner, store_outputs
+from kdpipe.training.head import Head, fit_head, fit_heads_by_fold
+from kdpipe.training.inference import store_outputs
 from kdpipe.training.machine import Machine
-from kdpipe.training.targets import StoredViews, view_file
+from kdpipe.training.targets import StoredViews, frames_file, head_file, view_file
 
 _MOST_STORED_BYTES = 4e9
 _SOFTENING, _SMOOTHING = 3, 0.05
@@ -43,36 +45,42 @@ def finetune(job: Job[FinetuneSettings, OnTeacher]) -> NetworkFacts:
 def _adapt(job: Job[FinetuneSettings, OnTeacher], network: Network, machine: Machine) -> NetworkFacts:
     settings = job.settings
     train, val = training_images(job.inputs), Images(job.inputs.data.folder, "val")
-    if settings.layers == "last":
+    if isinstance(settings, TuningSettings) and settings.layers == "last":
         joint = layers.before_last_blocks(network)
         layers.freeze_until(network, joint)
         if network.head() and 2 * np.prod(joint.shape) * len(train) * settings.views <= _MOST_STORED_BYTES:
-            return _last_blocks_on_stored_views(job, network, joint.name, machine)
-    if head := network.head():
-        frozen = FrozenTeacher(network, job.settings.model, machine, train, len(train) * settings.views, job)
+            return _last_blocks_on_stored_views(cast(Job[TuningSettings, OnTeacher], job), network, joint.name, machine)
+    if layer := network.head():
         # A head-only teacher's features are final, so they are kept for the targets stage.
-        folder = job.out if settings.layers == "head" else job.scratch
-        *views, held_out = _store_views(job, folder, frozen.fastest, frozen.faithful, network)
-        head.weight.data, head.bias.data = fit_head(views, train.labels, held_out, val.labels, head.out_features)
-        del frozen
+        _install(_new_head(job, network, machine, job.out if settings.layers == "head" else job.scratch), layer)
     elif settings.layers == "head":
         raise InputError('finetune.layers: this teacher does not end in a linear layer. Use "all".')
     if not isinstance(settings, TuningSettings):
-        return publish(job, network)
+        return replace(publish(job, network), crossed=job.inputs.data.facts.crossed)
     return fit(job, settings, Labels(network.cpu(), Teaching(), UNSMOOTHED), machine, train, val)
 
 
-def _store_views(
-    job: Job[FinetuneSettings, OnTeacher], folder: Path, quick: Runner, exact: Runner, network: Network
-) -> list[Array]:
-    """Each view of the training images, and then the validation images."""
-    train, augmentation = training_images(job.inputs), job.settings.augmentation
-    views = [
-        store_outputs(job, view_file(folder, view), quick, network, train, label, augmentation, view)
-        for view, label in enumerate(view_labels(job.settings.views))
-    ]
-    val = Images(job.inputs.data.folder, "val")
-    return [*views, store_outputs(job, folder / "val.npy", exact, network, val, "validation images")]
+def _install(head: Head, layer: nn.Linear) -> None:
+    layer.weight.data, layer.bias.data = (torch.from_numpy(part).to(layer.weight.device) for part in head)
+
+
+def _new_head(job: Job[FinetuneSettings, OnTeacher], network: Network, machine: Machine, folder: Path) -> Head:
+    """Fitted on one pass over the whole frames, whose features are left in `folder`."""
+    data, classes = job.inputs.data.facts, network.blueprint.classes
+    train, val = training_images(job.inputs), Images(job.inputs.data.folder, "val")
+    frozen = FrozenTeacher(network, job.settings.model, machine, train, len(train), job)
+    features = store_outputs(job, frames_file(folder), frozen.fastest, network, train, "training images")
+    if "val" in data.crossed:
+        np.save(folder / "val.npy", val_features := features[train.folds >= 0])
+    else:
+        val_features = store_outputs(job, folder / "val.npy", frozen.faithful, network, val, "validation images")
+    if not data.folds:
+        return fit_head([features], train.labels, val_features, val.labels, classes)
+    head, others, logits = fit_heads_by_fold(features, train.labels, train.folds, classes)
+    np.save(folder / held_out.FILE, logits)
+    for fold, other in enumerate(others):
+        np.savez(head_file(folder, fold), **other._asdict())
+    return head
 
 
 class _OnStoredViews(Method):
@@ -87,20 +95,24 @@ class _OnStoredViews(Method):
 
 
 def _last_blocks_on_stored_views(
-    job: Job[FinetuneSettings, OnTeacher], network: Network, joint: str, machine: Machine
+    job: Job[TuningSettings, OnTeacher], network: Network, joint: str, machine: Machine
 ) -> NetworkFacts:
     """The frozen part sees each view once. Its outputs are kept as bfloat16, which NumPy holds as int16."""
     train, val, folder = training_images(job.inputs), Images(job.inputs.data.folder, "val"), job.scratch / "joint"
     lower, upper = halves.cut(network.to(machine.device), joint)
     passes, head = len(train) * job.settings.views, network.head()
-    assert head and isinstance(job.settings, TuningSettings)
+    assert head
     frozen = FrozenTeacher(Network(lower, network.blueprint), job.settings.model, machine, train, passes, job)
 
     def halved(images: Tensor) -> Tensor:
         return frozen.faithful(images).bfloat16().contiguous().view(torch.int16)
 
     folder.mkdir(exist_ok=True)
-    stored = _store_views(job, folder, halved, halved, network)
+    stored = [
+        store_outputs(job, view_file(folder, view), halved, network, train, label, job.settings.augmentation, view)
+        for view, label in enumerate(view_labels(job.settings.views))
+    ]
+    stored.append(store_outputs(job, folder / "val.npy", halved, network, val, "validation images"))
 
     def features(into: Path, label: str) -> list[Array]:
         """What the head reads, from the stored views."""
@@ -118,10 +130,10 @@ def _last_blocks_on_stored_views(
         return [of(source, name) for source, name in zip(stored, names, strict=True)]
 
     (before := job.scratch / "before").mkdir(exist_ok=True)
-    *views, held_out = features(before, "a first head")
-    fitted = fit_head(views, train.labels, held_out, val.labels, head.out_features)
+    *views, val_features = features(before, "a first head")
+    fitted = fit_head(views, train.labels, val_features, val.labels, head.out_features)
     # Softened, or the training images, which it gets right already, would give no gradient.
-    head.weight.data, head.bias.data = (part.to(machine.device) / _SOFTENING for part in fitted)
+    _install(fitted.softened(_SOFTENING), head)
     method = _OnStoredViews(network, upper, StoredViews(job.team.share(lambda: folder)))
     facts = fit(job, job.settings, method, machine, train, val, job.settings.views)
     features(job.out, "the tuned teacher's features")

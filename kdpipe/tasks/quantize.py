@@ -44,15 +44,15 @@ _LEAST_SHRINKAGE = 3
 @implements(QUANTIZE)
 def quantize(job: Job[QuantizeSettings, QuantizeInputs]) -> QuantizeFacts:
     Machine.of(job)
-    content, found = (search := Search(job)).run()
+    content, found = Search(job).run()
     if content is None:
         if job.settings.required:
             raise KdpipeError(f"The student cannot be quantised: {found.error}")
         return QuantizeFacts(found, {})
-    blueprint, test = job.inputs.export.facts.blueprint, Images(job.inputs.frames.folder, "test")
-    return QuantizeFacts(
-        found, {"int8": scoring.keep(job, "int8", format_named("float"), content, blueprint, search.val, test)}
-    )
+    export, frames = job.inputs.export, job.inputs.frames.folder
+    known = {split: np.load(export.folder / f"float-{split}.npy") for split in job.inputs.data.facts.crossed}
+    file = scoring.keep(job, "int8", format_named("float"), content, export.facts.blueprint, frames, known)
+    return QuantizeFacts(found, {"int8": file})
 
 
 class Search:
@@ -136,8 +136,9 @@ class Search:
 
     @cached_property
     def _more_evidence(self) -> list[Array]:
-        """Crops of training images, where the validation images are too few to show that answers change."""
-        missing = max(0, _LEAST_EVIDENCE - len(self.rows))
+        """Crops of training images, where the validation images are too few or too familiar to show a change."""
+        unseen = 0 if "val" in self.job.inputs.data.facts.crossed else len(self.rows)
+        missing = max(0, _LEAST_EVIDENCE - unseen)
         return (
             [self._frames(np.resize(self.train.sample(missing), missing), Augmentation(crop=True))] if missing else []
         )

@@ -18,22 +18,31 @@ from kdpipe.export.formats import format_named
 from kdpipe.export.scoring import check_parity
 from kdpipe.export.tracing import ExportError
 from kdpipe.facts.delivery import Interface
-from kdpipe.facts.models import Blueprint, Hardware, Layer, ModelRequest
+from kdpipe.facts.models import Blueprint, Hardware, Layer, ModelFacts, ModelRequest
 from kdpipe.facts.training import MethodChoice
 from kdpipe.hardware import detect
 from kdpipe.job import Job
 from kdpipe.methods.base import Method, Teaching
 from kdpipe.methods.rocket import shared_and_later
 from kdpipe.models import halves, layers, reads, user_file
-from kdpipe.models.describe import settle
+from kdpipe.models.describe import Settled, settle
 from kdpipe.models.network import Network
 from kdpipe.models.taps import Outputs
 from kdpipe.pipeline.stage import numbered
+from kdpipe.recipe.schedules import LARGE_FLOPS
 from kdpipe.record import Nothing
 from kdpipe.specs.methods import Need
 from kdpipe.specs.user_code import Read
 from kdpipe.stages.objective import METHOD, UserMethod, UserMethodFacts
-from kdpipe.stages.resolve import HARDWARE, RESOLVE, ResolveFacts, ResolveSettings
+from kdpipe.stages.resolve import (
+    HARDWARE,
+    ONE_MORE,
+    RESOLVE,
+    ResolveFacts,
+    ResolveSettings,
+    TeacherFacts,
+    TeacherSettings,
+)
 from kdpipe.tasks import implements
 from kdpipe.tasks.fitting import method_class
 from kdpipe.training.machine import Machine
@@ -87,16 +96,21 @@ def models(job: Job[ResolveSettings, Nothing]) -> ResolveFacts:
     channels = settings.interface.channels or everyone[0].facts.blueprint.channels
     _trial_export(student, replace(settings.interface, channels=channels))
     machine = Machine.of(job)
-    facts = [
-        replace(each.facts, seconds=_seconds_an_image(each.network, machine.for_cost(each.facts.flops)))
-        for each in everyone
-    ]
+    facts = [_timed(each, machine) for each in everyone]
     return ResolveFacts(
         facts[: len(teachers)],
         facts[len(teachers) :],
         {block: [list(pair) for pair in found] for block, found in pairs.items()},
         reads=read,
         published={each.facts.blueprint.model: each.published for each in everyone if each.published},
+    )
+
+
+@implements(ONE_MORE)
+def teacher(job: Job[TeacherSettings, Nothing]) -> TeacherFacts:
+    found = settle("second teacher", job.settings.request, job)
+    return TeacherFacts(
+        _timed(found, Machine.of(job)), reads=[], published={job.settings.request.model: found.published}
     )
 
 
@@ -134,13 +148,13 @@ def _trial_export(student: Network, interface: Interface) -> None:
         raise InputError(f"The student cannot become an ONNX file: {error}") from error
 
 
-def _seconds_an_image(network: Network, machine: Machine) -> float:
-    """A forward pass, for the plan's estimates."""
+def _timed(model: Settled, machine: Machine) -> ModelFacts:
+    """With the seconds of a forward pass, for the plan's estimates."""
+    network, machine, times = model.network, machine.for_cost(model.facts.flops), []
     images = machine.place(network).example(int(np.clip(200_000 // np.prod(network.size), 2, 64)))
-    times = []
-    for _ in range(3):
+    for _ in range(2 if model.facts.flops > LARGE_FLOPS else 3):
         started = time.perf_counter()
         with torch.no_grad(), machine.autocast():
             network(images.contiguous(memory_format=torch.channels_last)).cpu()
         times.append(time.perf_counter() - started)
-    return min(times) / len(images)
+    return replace(model.facts, seconds=min(times) / len(images))

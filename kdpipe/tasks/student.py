@@ -1,18 +1,22 @@
 """Stages that train the student: stage one, distilling and the baseline."""
 
-from dataclasses import fields, replace
+from dataclasses import replace
 
+import numpy as np
 import torch
 
+from kdpipe.data.folds import NO_FOLD
 from kdpipe.data.images import Images
 from kdpipe.data.views import Views
 from kdpipe.facts.training import NetworkFacts
+from kdpipe.files import write_json
 from kdpipe.job import Job
 from kdpipe.methods.base import Method, Teaching
 from kdpipe.models import growth, layers
 from kdpipe.models.build import build, load
 from kdpipe.models.network import Network
-from kdpipe.recipe.teaching import is_useless
+from kdpipe.recipe.teaching import sees_every_class
+from kdpipe.record import Built, to_json
 from kdpipe.specs.methods import INIT_METHODS, METHODS, USER_METHOD
 from kdpipe.stages.student import (
     GROW,
@@ -26,19 +30,27 @@ from kdpipe.stages.student import (
 )
 from kdpipe.stages.teacher import OnTeacher
 from kdpipe.tasks import implements
-from kdpipe.tasks.fitting import fit, fresh, method_class, publish, training_images
+from kdpipe.tasks.fitting import copy, fit, fresh, method_class, publish, training_images
 from kdpipe.tasks.teaching import teaching
+from kdpipe.training import held_out
+from kdpipe.training.inference import logits_of
 from kdpipe.training.machine import Machine
 
 _COMPANION_SEEDS = 1 << 26
+_FELL_BACK = (
+    "The default teacher cannot be shown to tell these classes apart, so the student learnt from the labels alone."
+)
 
 
-def assemble(job: Job[StudentSettings, StudentInputs], network: Network, machine: Machine) -> Method:
+def assemble(
+    job: Job[StudentSettings, StudentInputs], network: Network, machine: Machine, fold: int | None = None
+) -> Method:
     """The main method, with its teacher, its companions and the added methods."""
     settings, seed, teacher = job.settings, job.settings.schedule.seed, Teaching()
     (kind, options), *added = chosen = [(method_class(each, job), each.options) for each in settings.methods]
     if isinstance(settings, TaughtSettings):
-        teacher = teaching(job, settings, job.inputs, machine, any(each.wants_maps_before_relu for each, _ in chosen))
+        before_relu = any(each.wants_maps_before_relu for each, _ in chosen)
+        teacher = teaching(job, settings, job.inputs, machine, before_relu, fold)
     companions = [fresh(job, start, seed + n * _COMPANION_SEEDS) for n, start in enumerate(settings.companions, 1)]
     for companion, start in zip(companions, settings.companions, strict=True):
         if start.pretrained:
@@ -72,35 +84,43 @@ def grow(job: Job[GrowSettings, OnTeacher]) -> NetworkFacts:
 
 @implements(TRAIN)
 def train(job: Job[StudentSettings, StudentInputs]) -> NetworkFacts:
-    notes = []
-    if alone := _on_labels_alone(job):
-        job = alone
-        notes.append(
-            "The default teacher cannot be shown to tell these classes apart, so the student learnt from the labels "
-            "alone."
-        )
     settings, inputs, machine = job.settings, job.inputs, Machine.of(job)
-    network = load(inputs.init, job) if inputs.init else fresh(job, settings, settings.schedule.seed)
-    if settings.pretrained:
-        layers.freeze_stem(network)
-    val = Images((inputs.frames or inputs.data).folder, "val")
-    views = settings.views if isinstance(settings, DistillSettings) else 0
-    facts = fit(job, settings, assemble(job, network, machine), machine, training_images(inputs), val, views)
+    if isinstance(settings, DistillSettings) and settings.fallback and not sees_every_class(inputs.targets[0].facts):
+        alone = replace(job, settings=settings.fallback, inputs=StudentInputs(inputs.data, inputs.frames))
+        return replace(copy(inputs.fallback, job.out) if inputs.fallback else train(alone), notes=[_FELL_BACK])
+    if inputs.data.facts.folds:
+        _cross_validate(job, machine)
+    facts, notes = _train(job, machine), []
     if peer := facts.val and facts.val.candidate:
         notes.append(f"Peer {peer} did better on validation images than the student, and is delivered in its place.")
     is_plain = all(METHODS.get(each.method, USER_METHOD).is_plain for each in settings.methods)
-    return replace(facts, notes=notes, distilled=bool(inputs.init) or not is_plain)
+    return replace(facts, notes=notes, distilled=bool(inputs.init) or not is_plain, crossed=inputs.data.facts.crossed)
 
 
-def _on_labels_alone(job: Job[StudentSettings, StudentInputs]) -> Job[StudentSettings, StudentInputs] | None:
-    """If the teacher is useless, the job without it and without the images that only it could teach on."""
-    settings = job.settings
-    if not (
-        isinstance(settings, DistillSettings)
-        and settings.fallback
-        and is_useless(job.inputs.targets[0].facts, settings.fallback)
-    ):
-        return None
-    plain = StudentSettings(**{each.name: getattr(settings, each.name) for each in fields(StudentSettings)})
-    plain = replace(plain, methods=settings.fallback.methods, schedule=settings.fallback.schedule or settings.schedule)
-    return replace(job, settings=plain, inputs=replace(job.inputs, unlabeled=None))
+def _train(job: Job[StudentSettings, StudentInputs], machine: Machine, fold: int | None = None) -> NetworkFacts:
+    """With `fold`, neither the student nor its teacher's head learns from those images."""
+    settings, inputs, images = job.settings, job.inputs, training_images(job.inputs)
+    network = load(inputs.init, job) if inputs.init else fresh(job, settings, settings.schedule.seed)
+    if settings.pretrained:
+        layers.freeze_stem(network)
+    val = None if "val" in inputs.data.facts.crossed else Images((inputs.frames or inputs.data).folder, "val")
+    views = settings.views if isinstance(settings, DistillSettings) else 0
+    rows = None if fold is None else np.flatnonzero(images.folds != fold)
+    # A whole frame's answer holds for every crop, so the student is not tied to a stored view.
+    method, tied = assemble(job, network, machine, fold), views if views > 1 else 0
+    return fit(job, settings, method, machine, images, val, tied, rows, settings.delivered_size)
+
+
+def _cross_validate(job: Job[StudentSettings, StudentInputs], machine: Machine) -> None:
+    """Stores each training image's logits from a student that was trained without its fold."""
+    data = job.inputs.data.facts
+    scored = Images((job.inputs.frames or job.inputs.data).folder, data.crossed[0])
+    folds = Images(job.inputs.data.folder, "train").folds
+    folds, logits = folds[folds != NO_FOLD], np.empty((len(scored), len(data.classes)), np.float32)
+    for fold in range(data.folds):
+        rows, part = np.flatnonzero(folds == fold), job.part(f"fold {fold + 1} of {data.folds}")
+        if not job.team.share((part.out / "facts.json").exists):
+            write_json(part.out / "facts.json", to_json(_train(part, machine, fold)))
+        student = load(Built(job.team.share(part.out.resolve), NetworkFacts), job)
+        logits[rows] = logits_of(machine.place(student), scored, rows)
+    np.save(job.out / held_out.FILE, logits)

@@ -7,7 +7,7 @@ from kdpipe.data.views import Views
 from kdpipe.errors import InputError
 from kdpipe.facts.data import Augmentation
 from kdpipe.facts.training import NetworkFacts, TargetsFacts
-from kdpipe.job import Job
+from kdpipe.job import Array, Job
 from kdpipe.labels.single import least_recall
 from kdpipe.methods.base import Teaching
 from kdpipe.methods.labels import UNSMOOTHED, Labels
@@ -22,9 +22,11 @@ from kdpipe.teachers.trained import TRAINED, TrainedInputs, TrainedSettings
 from kdpipe.teachers.weights import FROM_FILE, FileInputs, FileSettings
 from kdpipe.training import checks
 from kdpipe.training.frozen import FrozenTeacher
+from kdpipe.training.head import Head
+from kdpipe.training.held_out import fair_logits
 from kdpipe.training.inference import store_outputs
 from kdpipe.training.machine import Machine
-from kdpipe.training.targets import head_of, view_file
+from kdpipe.training.targets import frames_file, head_file, head_of, view_file
 
 _ENOUGH_EVIDENCE, _PLENTY_OF_EVIDENCE = 60, 1000
 
@@ -71,17 +73,17 @@ def targets(job: Job[TargetsSettings, OnTeacher]) -> TargetsFacts:
     is_unconfirmed = settings.origin == "weights"
     val = Images(job.inputs.data.folder, "val").first(max(_PLENTY_OF_EVIDENCE, 20 * len(classes)))
     frozen = FrozenTeacher(network, settings.model, Machine.of(job), train, len(train) * settings.views + len(val), job)
-    weight, bias = head_of(network, settings.columns)
+    head = head_of(network, settings.columns)
 
     features = store_outputs(
         job, job.scratch / "val.npy", frozen.faithful, network, val, "validation images", known=earlier / "val.npy"
     )
-    val_logits = features @ weight.T + bias
+    val_logits = fair_logits(job.inputs.teacher, "val", lambda: head.logits(features))
     logits, labels = val_logits, val.labels
     if len(val) < _ENOUGH_EVIDENCE and is_unconfirmed:
         rows = train.sample(_ENOUGH_EVIDENCE)
         images = Views(train.pixels(rows)).render(network.size, frozen.machine.device)
-        more = frozen.faithful(images).cpu().numpy() @ weight.T + bias
+        more = head.logits(frozen.faithful(images).cpu().numpy())
         logits, labels = np.concatenate([logits, more]), np.concatenate([labels, train.labels[rows]])
     if not np.isfinite(logits).all():
         raise InputError("The teacher's outputs are NaN or infinite. Check its weights.")
@@ -90,24 +92,38 @@ def targets(job: Job[TargetsSettings, OnTeacher]) -> TargetsFacts:
         checks.refuse_other_order(logits, labels, classes)
     if settings.check:
         checks.refuse_near_chance(scores, len(classes), settings.origin)
-    np.savez(job.out / "head.npz", weight=weight, bias=bias, centre=features.mean(0))
+    _save_heads(job, head, features)
 
     augmentation = Augmentation(**vars(settings.augmentation))
     for view, label in enumerate(view_labels(settings.views)):
-        path, known = view_file(job.out, view), view_file(earlier, view)
+        known = frames_file(earlier) if settings.views == 1 else view_file(earlier, view)
+        path = view_file(job.out, view)
         store_outputs(job, path, lambda x: frozen.fastest(x), network, train, label, augmentation, view, known)
     val_scores = network.label_kind.scores(val_logits, val.labels)
-    near_chance = checks.is_near_chance(scores, len(classes))
-    return TargetsFacts(val_scores, settings.columns, least_recall(val_logits, val.labels), near_chance, frozen.engine)
+    return TargetsFacts(val_scores, settings.columns, least_recall(val_logits, val.labels), frozen.engine)
+
+
+def _save_heads(job: Job[TargetsSettings, OnTeacher], head: Head, features: Array) -> None:
+    """The teacher's own and those without each fold, with where its features lie and how widely they vary."""
+    heads = {head_file(job.out): head}
+    for fold in range(job.inputs.data.facts.folds):
+        with np.load(head_file(job.inputs.teacher.folder, fold)) as saved:
+            heads[head_file(job.out, fold)] = Head(**saved)
+    centre, spread = features.mean(0), np.sqrt(features.var(0).sum() + 1e-12)
+    for path, each in heads.items():
+        np.savez(path, weight=each.weight, bias=each.bias, centre=centre, spread=spread)
 
 
 @implements(TEACHER_TEST)
 def score(job: Job[ScoreSettings, OnTeacher]) -> ScoreFacts:
-    network, test = load(job.inputs.teacher, job), Images(job.inputs.data.folder, "test")
-    frozen = FrozenTeacher(network, job.settings.model, Machine.of(job), test, len(test), job)
-    weight, bias = head_of(network, job.settings.columns)
-    features = store_outputs(job, job.scratch / "test.npy", frozen.faithful, network, test, "test images")
-    np.save(job.out / "test-logits.npy", features @ weight.T + bias)
+    def own() -> Array:
+        network, test = load(job.inputs.teacher, job), Images(job.inputs.data.folder, "test")
+        test = test.first(job.settings.images or len(test))
+        frozen = FrozenTeacher(network, job.settings.model, Machine.of(job), test, len(test), job)
+        features = store_outputs(job, job.scratch / "test.npy", frozen.faithful, network, test, "test images")
+        return head_of(network, job.settings.columns).logits(features)
+
+    np.save(job.out / "test-logits.npy", fair_logits(job.inputs.teacher, "test", own))
     note = (
         "The teacher's score may be inflated: it was trained elsewhere, perhaps on the test images, which were not set "
         "apart beforehand. For a fair score, give images that it has never seen as data.test."

@@ -16,16 +16,22 @@ from kdpipe.stages.student import DistillSettings, StudentInputs, TaughtSettings
 from kdpipe.tasks.fitting import training_images
 from kdpipe.training.frozen import FrozenTeacher
 from kdpipe.training.machine import Machine
-from kdpipe.training.targets import StoredViews
+from kdpipe.training.targets import StoredViews, head_file
 
 Answer = Callable[[Batch], Outputs]
 
 
 def teaching(
-    job: Job, settings: TaughtSettings, inputs: StudentInputs, machine: Machine, before_relu: bool = False
+    job: Job,
+    settings: TaughtSettings,
+    inputs: StudentInputs,
+    machine: Machine,
+    before_relu: bool = False,
+    fold: int | None = None,
 ) -> Teaching:
+    """With `fold`, the teachers know none of its labels."""
     models = settings.workload.teachers
-    answers = [_member(job, settings, inputs, position, machine, before_relu) for position in range(len(models))]
+    answers = [_member(job, settings, inputs, position, machine, before_relu, fold) for position in range(len(models))]
 
     def answer(batch: Batch) -> Outputs:
         with torch.no_grad(), torch.autocast(machine.device.type, enabled=False):
@@ -42,15 +48,23 @@ def teaching(
 
 
 def _member(
-    job: Job, settings: TaughtSettings, inputs: StudentInputs, position: int, machine: Machine, before_relu: bool
+    job: Job,
+    settings: TaughtSettings,
+    inputs: StudentInputs,
+    position: int,
+    machine: Machine,
+    before_relu: bool,
+    fold: int | None,
 ) -> Answer:
     folder = inputs.targets[position].folder if inputs.targets else None
     if folder:
-        with np.load(folder / "head.npz") as head:
+        with np.load(head_file(folder, fold)) as head:
             weight, bias, centre = (upload(head[name], machine.device) for name in ("weight", "bias", "centre"))
+            # Side by side, the features of one member would otherwise drown another's.
+            spread = float(head["spread"]) if len(inputs.targets) > 1 else 1.0
 
     def outputs(features: Tensor, read: Tensor, maps: list[Tensor]) -> Outputs:
-        return Outputs(torch.addmm(bias, read, weight.T), features - centre, maps)
+        return Outputs(torch.addmm(bias, read, weight.T), (features - centre) / spread, maps)
 
     if folder and isinstance(settings, DistillSettings) and settings.views:
         views, average = StoredViews(folder), settings.view_average

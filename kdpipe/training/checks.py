@@ -22,12 +22,8 @@ _CAUSES = {
 }
 
 
-def is_near_chance(scores: Scores, classes: int) -> bool:
-    return scores.balanced_accuracy < clear_of_chance(classes)
-
-
 def refuse_near_chance(scores: Scores, classes: int, origin: str) -> None:
-    if is_near_chance(scores, classes):
+    if scores.balanced_accuracy < clear_of_chance(classes):
         heading = (
             f"The teacher scores {scores.balanced_accuracy:.1%} on validation images, and chance is {1 / classes:.1%}. "
             "To go on all the same, set teacher.check to false. Likely causes:"

@@ -33,13 +33,21 @@ def eager(network: Network) -> Runner:
 
 
 def logits_of(
-    network: Network, images: Images, rows: Array, augmentation: Augmentation = PLAIN, view: int = 0
+    network: Network,
+    images: Images,
+    rows: Array,
+    augmentation: Augmentation = PLAIN,
+    view: int = 0,
+    change: Callable[[Tensor], Tensor] = lambda rendered: rendered,
 ) -> Array:
     """For a few images; `store_outputs` is for passes long enough to need resuming."""
     device = network.scale.device
     parts = np.array_split(rows, -(-len(rows) // chunk_size(network.size, device)))
     views = (Views(images.pixels(part), augmentation, part, view) for part in parts)
-    return torch.cat([eager(network)(each.render(network.size, device)) for each in views]).cpu().numpy()
+    batches = (
+        change(each.render(network.size, device)).contiguous(memory_format=torch.channels_last) for each in views
+    )
+    return torch.cat([eager(network)(batch) for batch in batches]).float().cpu().numpy()
 
 
 def validator(images: Images, flops: int) -> Validate:

@@ -27,6 +27,7 @@ from kdpipe.unofficial import foreach
 Validate = Callable[[Network], Scores]
 
 _MOST_VALIDATIONS = 12
+_CLEAR_LEAD = 2  # standard errors, since the best of many epochs is lucky too
 _STEPS_BETWEEN_CHECKS = 50  # reading a loss makes a GPU wait
 
 
@@ -113,9 +114,10 @@ class Trainer:
         val, best = None, self.progress.best
         if validate and (self.schedule.epochs - epoch) % -(-self.schedule.epochs // _MOST_VALIDATIONS) == 0:
             candidates = self.method.eval().candidates()
-            scores = self.job.team.share(
-                lambda: [Validation(**vars(validate(each)), candidate=n) for n, each in enumerate(candidates)]
-            )
+            with self.machine.autocast():
+                scores = self.job.team.share(
+                    lambda: [Validation(**vars(validate(each)), candidate=n) for n, each in enumerate(candidates)]
+                )
             set_training(self.method)
             val = max(scores, key=lambda score: score.balanced_accuracy)
             if isinstance(best, Nothing) or val.balanced_accuracy > best.balanced_accuracy:
@@ -133,7 +135,7 @@ class Trainer:
         best, last = self.progress.best, self.progress.history[-1].val
         if not last or isinstance(best, Nothing):
             return None
-        is_earlier = best.balanced_accuracy - last.balanced_accuracy > last.error
+        is_earlier = best.balanced_accuracy - last.balanced_accuracy > _CLEAR_LEAD * last.error
         kept = best if is_earlier else replace(last, epoch=self.schedule.epochs)
         self.method.network = self.method.candidates()[kept.candidate]
         if is_earlier:

@@ -9,12 +9,23 @@ from kdpipe.data.batch import Batch
 from kdpipe.data.views import upload
 from kdpipe.job import Array
 from kdpipe.models.network import Network
+from kdpipe.training.head import Head
 
 _RESIDENT_BYTES = 1 << 27
 
 
 def view_file(folder: Path, view: int) -> Path:
     return folder / f"view-{view}.npy"
+
+
+def frames_file(folder: Path) -> Path:
+    """Holds the features of every whole frame, from which a new head was fitted."""
+    return folder / "whole.npy"
+
+
+def head_file(folder: Path, fold: int | None = None) -> Path:
+    """With `fold`, of the head that was fitted without it."""
+    return folder / ("head.npz" if fold is None else f"head-{fold}.npz")
 
 
 class StoredViews:
@@ -30,18 +41,19 @@ class StoredViews:
         return values
 
     def seen(self, batch: Batch) -> Tensor:
-        order = np.argsort(batch.view_numbers, kind="stable")
-        parts = [self._rows(view, batch.rows[batch.view_numbers == view]) for view in np.unique(batch.view_numbers)]
+        numbers = batch.view_numbers % len(self.files)  # a single view stands for every crop
+        order = np.argsort(numbers, kind="stable")
+        parts = [self._rows(view, batch.rows[numbers == view]) for view in np.unique(numbers)]
         return upload(np.concatenate(parts)[np.argsort(order)], batch.device)
 
     def mean(self, batch: Batch) -> Tensor:
         return upload(np.mean([self._rows(view, batch.rows) for view in range(len(self.files))], 0), batch.device)
 
 
-def head_of(network: Network, columns: list[int]) -> tuple[Array, Array]:
-    """The weight and bias that turn a frozen teacher's outputs into logits for the data's classes."""
+def head_of(network: Network, columns: list[int]) -> Head:
+    """What turns a frozen teacher's outputs into logits for the data's classes."""
     if head := network.head():
-        return head.weight.detach().cpu().numpy()[columns], head.bias.detach().cpu().numpy()[columns]
+        return Head(*(part.detach().cpu().numpy()[columns] for part in (head.weight, head.bias)))
     selection = np.zeros((len(columns), network.blueprint.classes), np.float32)
     selection[np.arange(len(columns)), columns] = 1
-    return selection, np.zeros(len(columns), np.float32)
+    return Head(selection, np.zeros(len(columns), np.float32))
