@@ -192,6 +192,13 @@ def test_each_adversarial_step_changes_only_its_own_network(session, shared, tmp
         assert {k.split(".")[0] for k, value in method.state_dict().items() if not value.equal(before[k])} == {owner}
 
 
+@pytest.mark.parametrize(("given", "weight"), [({}, 0.3 / 3), ({"weight": 1}, 1)])
+def test_the_adversarial_weight_is_shared_among_the_classes_unless_given(session, shared, tmp_path, given, weight):
+    method, batch, _ = assembled(session, shared, tmp_path, {"method": "adversarial"} | given)
+    papers = (method.student(batch).logits - method.teacher(batch).logits).abs().sum(1).mean()
+    torch.testing.assert_close(method.objective(batch, torch.ones(()))["distance"], weight * papers)
+
+
 def test_function_matching_shows_both_networks_the_same_mixture(session, shared, tmp_path):
     method, batch, _ = assembled(session, shared, tmp_path, {"method": "function_matching"})
     seen = []

@@ -9,6 +9,8 @@ from kdpipe.labels.single import KIND
 from kdpipe.methods.base import Losses, Method, Update
 
 _DISCRIMINATOR = {"optimizer": "sgd", "lr": 1e-3, "weight_decay": 0.0}
+_WEIGHT_TIMES_CLASSES = 0.3
+"""The distance is a sum over the classes. At the paper's weight of 1, its gradient swamps the labels'."""
 
 
 class Discriminator(nn.Module):
@@ -44,7 +46,10 @@ def judgement(discriminator: nn.Module, student: Tensor, teacher: Tensor, labels
 
 class Adversarial(Method):
     def build(self) -> None:
-        self.discriminator = Discriminator(self.network.blueprint.classes)
+        classes = self.network.blueprint.classes
+        self.discriminator = Discriminator(classes)
+        if self.options["weight"] is None:
+            self.options = self.options | {"weight": _WEIGHT_TIMES_CLASSES / classes}
 
     def updates(self) -> list[Update]:
         student = nn.ModuleList([self.network, self.added])

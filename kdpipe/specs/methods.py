@@ -1,7 +1,7 @@
 """The methods that a spec can name, with their settings, known without importing torch."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
@@ -169,7 +169,12 @@ METHODS = {
         why_not_sharded="it correlates over the whole batch",
     ),
     "adversarial": MethodEntry(
-        "adversarial:Adversarial", "A discriminator on the logits.", "outputs", _WEIGHT, _ALTERNATES, _ALTERNATES
+        "adversarial:Adversarial",
+        "A discriminator on the logits.",
+        "outputs",
+        {"weight": replace(_WEIGHT["weight"], default=None)},  # it depends on the number of classes
+        _ALTERNATES,
+        _ALTERNATES,
     ),
     "function_matching": MethodEntry(
         "function_matching:FunctionMatching",
