@@ -1,5 +1,7 @@
 import json
 import os
+import re
+import runpy
 import shutil
 
 import numpy as np
@@ -87,6 +89,24 @@ def test_refusals(session, folder, changes, reason):
     assert result.status == "invalid" and reason in result.error, result.error
 
 
+OWN_TEACHER = """from torch import nn
+
+def build(num_classes):
+    maps = [nn.Conv2d(1, {0}, 3, padding=1), nn.ReLU(), nn.Conv2d({0}, {0}, 3, padding=1)]
+    return nn.Sequential(*maps, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear({0}, num_classes))
+"""
+
+
+@pytest.mark.parametrize(("width", "student"), [(4, "lenet5_half"), (16, "lenet5"), (64, "cifar_resnet8")])
+def test_a_users_tiny_teacher_gets_a_student_that_suits_its_cost(session, tmp_path, width, student):
+    (code := tmp_path / "own.py").write_text(OWN_TEACHER.format(width))
+    save_file(runpy.run_path(code)["build"](10).state_dict(), weights := tmp_path / "own.safetensors")
+    teacher = {"model": f"{code}:build", "weights": str(weights), "image_size": 28, "mean": 0.0, "std": 1.0}
+    (tmp_path / "spec.json").write_text(json.dumps({"teacher": teacher}))
+    result = session.plan(tmp_path / "spec.json")
+    assert re.match(rf"{student}\b", result.recipe.get("student", "")), result
+
+
 def made(name, teacher="cifar_resnet8", student="lenet5_half", **options):
     teacher = network(teacher, 16).eval().requires_grad_(False)
     teacher.body.fc.weight *= 10
@@ -100,6 +120,17 @@ def test_the_students_loss_does_not_reach_the_generator():
     method.losses(Rounds(1, 8, torch.device("cpu")).batch(0, 0), torch.ones(()))["soft targets"].backward()
     assert all(parameter.grad is None for parameter in method.generator.parameters())
     assert method.network.body.fc2.weight.grad.any()
+
+
+def test_dafl_makes_only_pixels_and_brings_them_closer_to_the_teachers_statistics():
+    torch.manual_seed(0)
+    method, _ = made("dafl", one_hot=0.0, balance=0.0, activation=0.0)
+    machine = Machine(torch.device("cpu"), False)
+    step, rounds = Step(method, Schedule(1, 16, "adamw", 1e-3, 0, 0), machine, ALONE), Rounds(1, 16, machine.device)
+    gaps = [step(rounds.batch(0, 0), torch.ones(()), 1.0)["generator: statistics"] for _ in range(20)]
+    assert gaps[-1] < 0.9 * gaps[0]
+    images = method.generate(16)
+    assert 0 <= images.min() < images.max() <= 255
 
 
 @pytest.mark.parametrize(("name", "moves"), [("dafl", True), ("data_free", False)])
@@ -120,7 +151,7 @@ def test_the_generator_widens_the_gap_and_the_student_narrows_it():
 
     def gap():
         torch.manual_seed(0)
-        images = method.generate(32)
+        images = method.generate(method.pool.batch_size)  # those that the generator learns from
         return (method.network(images).softmax(1) - teacher(images).softmax(1)).abs().sum(1).mean().item()
 
     gaps = [gap()]

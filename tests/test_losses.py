@@ -11,12 +11,11 @@ from torch import nn
 from kdpipe.labels.single import KIND
 from kdpipe.methods.adversarial import judgement
 from kdpipe.methods.attention import attention_loss
-from kdpipe.methods.dafl import imbalance
-from kdpipe.methods.data_free import statistics_gaps
 from kdpipe.methods.dist import correlation_losses
 from kdpipe.methods.dkd import decoupled_losses
 from kdpipe.methods.features import without_outliers
 from kdpipe.methods.fsp import fsp_loss, fsp_matrix
+from kdpipe.methods.generative import imbalance, statistics_gaps
 from kdpipe.methods.hint import hint_loss
 from kdpipe.methods.kd import standardised
 from kdpipe.methods.logits import logit_loss
@@ -161,13 +160,23 @@ def test_the_balance_loss_runs_from_uniform_to_collapse():
 
 @pytest.mark.parametrize(("kind", "sides"), [(nn.BatchNorm2d, (5, 5)), (nn.BatchNorm1d, ())])
 def test_the_statistics_gap_and_its_gradient(kind, sides):
-    norm, x = kind(3).eval(), (2 * torch.randn(4, 3, *sides) + 1).requires_grad_()
+    norm, x = kind(3, eps=1e-12).eval(), (2 * torch.randn(4, 3, *sides) + 1).requires_grad_()
     variance, mean = torch.var_mean(x, (0, *range(2, x.ndim)), correction=0)
-    expected = mean.norm() + (variance - 1).norm()
+    expected = 100 * (mean.square().mean().sqrt() + variance.sqrt().log().square().mean().sqrt())
     with statistics_gaps(norm) as gaps:
         norm(x)
         torch.testing.assert_close(*((value, *torch.autograd.grad(value, x)) for value in (gaps[0], expected)))
         assert not norm.running_mean.any()
         norm.running_mean, norm.running_var = mean.detach(), variance.detach()
         norm(x)
-    assert gaps[1] < 1e-5
+    assert gaps[1] < 1e-3
+
+
+def test_the_statistics_gap_ignores_a_layers_scale_and_width():
+    x = 2 * torch.randn(8, 3) + 1
+    usual, other = nn.BatchNorm1d(3).eval(), nn.BatchNorm1d(6).eval()
+    other.running_var *= 30**2
+    with statistics_gaps(nn.ModuleList([usual, other])) as gaps:
+        usual(x)
+        other(30 * x.repeat(1, 2))
+    assert gaps[0].item() == pytest.approx(gaps[1].item(), rel=1e-3)

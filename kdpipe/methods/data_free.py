@@ -1,9 +1,6 @@
 """Our data-free recipe: DAFL's losses, DeepInversion's statistics, the adversarial gap and a replay pool."""
 
-import contextlib
 import math
-from collections.abc import Iterator
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -11,7 +8,7 @@ from torch.nn import functional as F
 
 from kdpipe.data.batch import Batch
 from kdpipe.methods.base import Losses
-from kdpipe.methods.dafl import Generative, Generator, imbalance, judgement
+from kdpipe.methods.generative import Generative, imbalance, shifted
 from kdpipe.models.inherit import inherit
 from kdpipe.models.layers import stage_ends
 from kdpipe.models.taps import Tap
@@ -20,39 +17,6 @@ _POOL_BYTES = 64_000_000
 _MATCHED_STAGES, _MAPS_WEIGHT = 3, 50
 _INHERITED_LINEAR_LR_SCALE = 0.2
 """Wide linear layers forget what they inherited at the rate that suits a fresh start."""
-
-
-@contextlib.contextmanager
-def statistics_gaps(network: nn.Module) -> Iterator[list[Tensor]]:
-    """Yin et al., 2019, arXiv 1912.08795: how far each batch norm's input lies from its running statistics."""
-    gaps: list[Tensor] = []
-
-    def measure(norm: Any, inputs: tuple[Tensor]) -> None:
-        mean, variance = _Moments.apply(inputs[0])
-        gaps.append((mean - norm.running_mean).norm() + (variance - norm.running_var).norm())
-
-    with contextlib.ExitStack() as hooks:
-        for module in network.modules():
-            if isinstance(module, nn.BatchNorm1d | nn.BatchNorm2d | nn.SyncBatchNorm) and module.track_running_stats:
-                hooks.enter_context(module.register_forward_pre_hook(measure))
-        yield gaps
-
-
-class _Moments(torch.autograd.Function):
-    """Each channel's mean and biased variance, in one pass each way. Autograd's own would take a third of a step."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor) -> tuple[Tensor, Tensor]:
-        mean, variance = (torch.zeros(x.shape[1], device=x.device) for _ in range(2))
-        F.batch_norm(x, mean, variance, training=True, momentum=1.0)
-        ctx.save_for_backward(x, mean)
-        return mean, variance * (1 - x.shape[1] / x.numel())
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> Tensor:
-        x, mean = ctx.saved_tensors
-        of_mean, of_variance = (grad * x.shape[1] / x.numel() for grad in grads)
-        return F.batch_norm(x, mean, torch.ones_like(mean), 2 * of_variance, of_mean, eps=1e-12)
 
 
 class Pool(nn.Module):
@@ -80,16 +44,6 @@ class Pool(nn.Module):
         return self.images[torch.randint(2**31, (count,), device=held.device) % held].permute(0, 3, 1, 2).float()
 
 
-def shifted(images: Tensor, share: float) -> Tensor:
-    """All by one random offset, of up to this share of each side."""
-    for axis in (2, 3):
-        side = images.shape[axis]
-        reach = max(1, int(share * side))
-        shift = torch.randint(-reach, reach + 1, (1,), device=images.device)
-        images = images.index_select(axis, (torch.arange(side, device=images.device) + shift).clamp(0, side - 1))
-    return images.contiguous(memory_format=torch.channels_last)
-
-
 class Balance(nn.Module):
     """DAFL's balance loss over recent batches, where one batch is too small to hold every class."""
 
@@ -110,10 +64,6 @@ class DataFree(Generative):
     def build(self) -> None:
         super().build()
         teacher, options = self.judge.network, self.options
-        self.generator = Generator(teacher, options["generator_width"], 1e-5)
-        # Its first images are about as bright as those that the teacher was normalised for.
-        brightness = (-teacher.shift / teacher.scale).mean((0, 2, 3)) / 255
-        self.generator.body[-1].bias.data = brightness.logit(0.1) / 2
         shape = (*teacher.size, teacher.blueprint.channels)
         self.pool = Pool(shape, max(2, options["batch_size"] // 2), options["rounds"])
         self.balance = Balance(teacher.blueprint.classes, self.pool.batch_size)
@@ -125,29 +75,20 @@ class DataFree(Generative):
         pairs = [pair for pair in ends if pair[0].shape == pair[1].shape][:_MATCHED_STAGES]
         self.teacher_tap, self._tap = Tap(teacher, [p[0] for p in pairs]), Tap(self.network, [p[1] for p in pairs])
 
-    def generate(self, count: int) -> Tensor:
-        # The shift keeps the generator from painting patterns that work at one alignment only.
-        return shifted(255 * (2 * self.generator(count)).sigmoid(), 1 / 16)
-
     def generator_losses(self, batch: Batch, progress: Tensor) -> Losses:
         images = self.generate(self.pool.batch_size)
         self.pool.add(images)
-        with statistics_gaps(self.judge.network) as gaps:
-            taught = self.judge(images)
-        losses = judgement(taught) | {"balance": self.balance(taught.logits)}
+        taught, losses = self.judged(images)
+        losses["balance"] = self.balance(taught.logits)
         if self.options["gap"]:
             # Bounded, so that the generator gains nothing from images that are ever more absurd.
             losses["gap"] = -(self.student_logits(images).softmax(1) - taught.logits.softmax(1)).abs().sum(1).mean()
-        return self.weighted(losses | ({"statistics": torch.stack(gaps).sum()} if gaps else {}))
+        return self.weighted(losses)
 
     def losses(self, batch: Batch, progress: Tensor) -> Losses:
         images = shifted(self.pool.draw(len(batch.rows)), 1 / 8)
         student, teacher = self._tap(self.for_student(images)), self.teacher_tap(images)
-        losses = {
-            "soft targets": self.label_kind.soft_target_losses(
-                student.logits, teacher.logits, self.options["temperature"]
-            ).mean()
-        }
+        losses = self.soft_targets(student.logits, teacher.logits)
         if teacher.maps:
             gaps = [
                 F.mse_loss(a, b) / (b.square().mean() + 1e-12) for a, b in zip(student.maps, teacher.maps, strict=True)

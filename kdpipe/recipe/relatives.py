@@ -1,8 +1,12 @@
 """Larger and smaller relatives of the built-in models."""
 
 from kdpipe.errors import InputError
-from kdpipe.specs.catalog import Builtin, builtin
+from kdpipe.facts.models import ModelFacts
+from kdpipe.specs.catalog import Builtin, builtin, family
 from kdpipe.specs.model import Init
+
+SMALLEST = "lenet5_half"
+_FLOPS_AT_32_PX = {"cifar_resnet20": 8.2e7, "cifar_resnet8": 2.5e7, "lenet5": 8.4e5}
 
 
 def smaller(teacher: str) -> str | None:
@@ -11,6 +15,16 @@ def smaller(teacher: str) -> str | None:
         return None
     resnet = "cifar_resnet20" if shape.depth > 3 else "cifar_resnet8"
     return {"lenet": "lenet5_half", "mlp": f"mlp_{max(1, 2 * shape.widths[0] // 3)}"}.get(shape.family, resnet)
+
+
+def cheaper(teacher: ModelFacts) -> str:
+    """The same for a user's model of tiny images: the largest built-in one with at most half of its cost."""
+    height, width = teacher.blueprint.size
+    for student, flops in _FLOPS_AT_32_PX.items():
+        scale = 1 if family(student) == "lenet" else height * width / 32**2  # a LeNet resizes its input
+        if 2 * flops * scale <= teacher.flops:
+            return student
+    return SMALLEST
 
 
 def grown(teacher: str, student: str | None, init: Init) -> str:

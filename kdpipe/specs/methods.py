@@ -87,7 +87,8 @@ def _generator(width: int, lr: float, one_hot: float, balance: float, activation
         "one_hot": Setting(Weight, one_hot, "Rewards images that the teacher is sure of."),
         "balance": Setting(Weight, balance, "Rewards an even spread of classes."),
         "activation": Setting(Weight, activation, "Rewards images that excite the teacher's features."),
-    }
+        "statistics": Setting(Weight, 0.3, "Rewards images that match the teacher's batch-norm statistics."),
+    } | _temperature(4.0)
 
 
 _WEIGHT = {"weight": Setting(Weight, 1.0, "Scales every term but the labels'. 1 is the paper's strength.")}
@@ -128,16 +129,11 @@ _APPRENTICE = {
     "precision": Setting(Literal["ternary", "int4", "int8"], "int4", "Of the hidden layers' weights."),
 }
 _DAFL = _generator(16, 0.02, 1.0, 5.0, 0.01)
-_DATA_FREE = (
-    _generator(16, 0.01, 0.5, 5.0, 0.0)
-    | _temperature(4.0)
-    | {
-        "statistics": Setting(Weight, 0.3, "Rewards images that match the teacher's batch-norm statistics."),
-        "gap": Setting(Weight, 1.0, "Rewards images on which the student and the teacher differ."),
-        "replays": Setting(Annotated[int, Field(ge=1, le=100)], 2, "The student's steps for each of the generator's."),
-        "inherit": Setting(bool, True, "A student that is a shallower or thinner teacher starts from its weights."),
-    }
-)
+_DATA_FREE = _generator(16, 0.01, 0.5, 5.0, 0.0) | {
+    "gap": Setting(Weight, 1.0, "Rewards images on which the student and the teacher differ."),
+    "replays": Setting(Annotated[int, Field(ge=1, le=100)], 2, "The student's steps for each of the generator's."),
+    "inherit": Setting(bool, True, "A student that is a shallower or thinner teacher starts from its weights."),
+}
 _OWN_NETWORKS = "it decides which networks are trained"
 _ALTERNATES = "it alternates between two networks' updates"
 _NO_IMAGES = "it makes its own images"
@@ -232,7 +228,7 @@ METHODS = {
         starts_from_baseline=lambda options: options["scheme"] == "C",
         low_precision=True,
     ),
-    "dafl": MethodEntry("dafl:Dafl", "A generator, as in the paper.", "no data", _DAFL, _NO_IMAGES, _ALTERNATES),
+    "dafl": MethodEntry("dafl:Dafl", "A generator, after the paper.", "no data", _DAFL, _NO_IMAGES, _ALTERNATES),
     "data_free": MethodEntry(
         "data_free:DataFree", "A generator and a replay pool.", "no data", _DATA_FREE, _NO_IMAGES, _ALTERNATES
     ),

@@ -45,7 +45,7 @@ class GeneratedInputs(DataFreeInputs):
     frames: Built[Record] | None
 
 
-DATA_FREE = StageKind("data_free:train", ("distill",), DataFreeSettings, DataFreeInputs, NetworkFacts)
+DATA_FREE = StageKind("data_free:train", ("distill",), DataFreeSettings, DataFreeInputs, NetworkFacts, revision=2)
 GENERATED = StageKind("data_free:generated", ("generated",), GeneratedSettings, GeneratedInputs, LabelledFacts)
 
 

@@ -1,5 +1,6 @@
 """The stages that settle what only torch can tell of the machine and of the networks."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
@@ -11,7 +12,9 @@ from kdpipe.facts.training import MethodChoice
 from kdpipe.pipeline.stage import StageKind, numbered
 from kdpipe.planning.context import Datasets, Model, Models, Objective, Planning, Remarks, Steps
 from kdpipe.recipe import models as recipe
+from kdpipe.recipe import relatives
 from kdpipe.recipe.budget import candidates
+from kdpipe.recipe.data import TINY_SIDE
 from kdpipe.record import Nothing
 from kdpipe.specs.catalog import architecture, is_published, model_kind
 from kdpipe.specs.methods import MethodEntry
@@ -81,8 +84,16 @@ def plan_without_data(planning: Planning, objective: Objective) -> Steps[Models]
     if model_kind(model := recipe.teacher_model(spec, asked)).is_code and not asked.image_size:
         raise InputError("teacher: without images, nothing shows its input size. Give teacher.image_size.")
     teacher = _teacher(planning, asked, recipe.teacher_size_without_data(model), None)
-    student = replace(_student(planning, name, spec.data.image_size, None), like_teacher=True, classes=None)
-    return _resolve(planning, objective, [teacher], [student], [name], [], planning.interface(0, None))
+    interface, trials = planning.interface(0, None), stage_names("resolve")
+
+    def student(model: str) -> ModelRequest:
+        return replace(_student(planning, model, spec.data.image_size, None), like_teacher=True, classes=None)
+
+    if not spec.student.model and model_kind(model).is_code and max(asked.image_size or []) <= TINY_SIDE:
+        # Only building the user's model shows what it costs.
+        settings = ResolveSettings([teacher], [student(relatives.SMALLEST)], [], [], False, interface)
+        name = relatives.cheaper((yield from plan_trial(planning, RESOLVE, settings, trials)).teachers[0])
+    return (yield from _resolve(planning, objective, [teacher], [student(name)], [name], [], interface, trials))
 
 
 def _resolve(
@@ -93,10 +104,11 @@ def _resolve(
     student_names: list[str],
     pairings: list[Pairing],
     interface: Interface,
+    trials: Iterator[str] | None = None,
 ) -> Steps[Models]:
     spec, user_methods = planning.spec, [method for method in objective.methods if method.imports]
     settings = ResolveSettings(teachers, students, pairings, user_methods, spec.entry.cuts_student, interface)
-    facts = yield from plan_trial(planning, RESOLVE, settings, stage_names("resolve"))
+    facts = yield from plan_trial(planning, RESOLVE, settings, trials or stage_names("resolve"))
     names = [*(recipe.teacher_model(spec, asked) for asked in objective.teachers), *student_names]
     models = [
         Model(Path(name).name if model_kind(name).is_file else name, found, request.pretrained)

@@ -14,7 +14,7 @@ from kdpipe.facts.data import LabelledFacts
 from kdpipe.facts.training import NetworkFacts
 from kdpipe.job import Array, Job
 from kdpipe.methods.base import Teaching
-from kdpipe.methods.dafl import Generative
+from kdpipe.methods.generative import Generative
 from kdpipe.models.build import load, seed_everything
 from kdpipe.models.network import Network
 from kdpipe.stages.data_free import (
