@@ -10,7 +10,7 @@ from kdpipe.job import Array
 from kdpipe.recipe.data import TINY_SIDE
 
 _LOG_ASPECT = np.log(4 / 3)
-_SMALLEST_CROP = 0.35  # of the frame's area
+_SMALLEST_CROP, _SMALLEST_GENTLE_CROP = 0.35, 0.85  # of the frame's area
 _COLOUR_CHANGE = 0.2
 
 
@@ -59,7 +59,8 @@ class Views:
             reach = np.maximum(1, np.round(frame / 16))
             self.corner = np.floor(place * (2 * reach + 1)) - reach
         elif augmentation.crop:
-            area = _SMALLEST_CROP + area * (1 - _SMALLEST_CROP)
+            smallest = _SMALLEST_GENTLE_CROP if augmentation.gentle else _SMALLEST_CROP
+            area = smallest + area * (1 - smallest)
             ratio = np.exp((2 * aspect - 1) * _LOG_ASPECT)
             self.extent = np.round(frame * np.sqrt(np.stack([area / ratio, area * ratio], 1)).clip(max=1))
             self.corner = np.floor(place * (frame - self.extent + 1))

@@ -78,6 +78,8 @@ class Augmentation(Record):
     horizontal: bool = field(default=False, metadata=ALWAYS)
     vertical: bool = field(default=False, metadata=ALWAYS)
     colour: bool = field(default=False, metadata=ALWAYS)
+    gentle: bool = False
+    """Whether crops keep nearly the whole frame."""
 
 
 class Effect(Record):

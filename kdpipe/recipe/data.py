@@ -43,12 +43,22 @@ def has_rare_detail(asked: Augment, data: DataFacts, evidence: AugmentFacts | No
     return bool(evidence and _may_have_rare_detail(asked, data) and not evidence.crop.safe)
 
 
-def augmentation(asked: Augment, evidence: AugmentFacts | None) -> Augmentation:
+def is_subtle(data: DataFacts, evidence: AugmentFacts | None, pretrained: bool) -> bool:
+    """Whether a few classes differ by details, as grades of a defect do.
+
+    Among a few kinds of thing, a pretrained network gets more than halfway from chance to perfect within seconds.
+    """
+    if not (evidence and pretrained) or len(data.classes) > FEW_CLASSES or max(data.sizes.median) <= TINY_SIDE:
+        return False
+    return evidence.balanced_accuracy + evidence.error < (1 + 1 / len(data.classes)) / 2
+
+
+def augmentation(asked: Augment, evidence: AugmentFacts | None, subtle: bool) -> Augmentation:
     """As the spec says or, where it is silent, as validation images show."""
     crop = evidence.crop.safe if evidence and asked.crop is None else bool(asked.crop)
-    if asked.flips is not None or not evidence:
-        return Augmentation(
-            crop, asked.flips in (True, "horizontal", "both"), asked.flips in ("vertical", "both"), asked.colour
-        )
-    # Beside crops, upside-down images add more variety than a short run can use.
-    return Augmentation(crop, evidence.horizontal.safe, evidence.vertical.safe and not crop, asked.colour)
+    gentle = crop and subtle and asked.crop is None
+    horizontal, vertical = asked.flips in (True, "horizontal", "both"), asked.flips in ("vertical", "both")
+    if evidence and asked.flips is None:
+        # Beside full crops, upside-down images add more variety than a short run can use.
+        horizontal, vertical = evidence.horizontal.safe, evidence.vertical.safe and (gentle or not crop)
+    return Augmentation(crop, horizontal, vertical, asked.colour, gentle)

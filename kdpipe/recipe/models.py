@@ -20,15 +20,15 @@ def teacher_model(teacher: Teacher) -> str:
 
 
 def second_teacher(
-    spec: Spec, hardware: Hardware, data: DataFacts, images: int, evidence: AugmentFacts | None, rare_detail: bool
+    spec: Spec, hardware: Hardware, data: DataFacts, images: int, evidence: AugmentFacts | None, subtle: bool
 ) -> Teacher | None:
     """SigLIP joins the default teacher where there is time for its pass, and room for it to help."""
     effort = EFFORTS[spec.effort]
     if not (effort.second_side and spec.leaves_teacher_open and spec.leaves_method_open) or spec.distill.views:
         return None
     is_easy = evidence and evidence.balanced_accuracy - evidence.error >= _EASY_ACCURACY
-    # General features say little about a flaw, and tiny images show it nothing that ConvNeXt misses.
-    if is_easy or rare_detail or max(data.sizes.median) <= TINY_SIDE:
+    # General features say little about subtle differences, and tiny images show it nothing that ConvNeXt misses.
+    if is_easy or subtle or max(data.sizes.median) <= TINY_SIDE:
         return None
     if images * _SIGLIP_FLOPS_A_PIXEL * effort.second_side**2 > effort.teacher_flops * speed(hardware):
         return None
@@ -38,7 +38,7 @@ def second_teacher(
 def delivered_size(spec: Spec, size: list[int], augmentation: Augmentation, data: DataFacts) -> list[int] | None:
     """Crops enlarge what a student sees in training, so it does better on whole frames that are a little larger."""
     is_open = spec.leaves_method_open and not (spec.student.model or spec.data.image_size)
-    is_cropped = augmentation.crop and max(data.sizes.median) > TINY_SIDE
+    is_cropped = augmentation.crop and not augmentation.gentle and max(data.sizes.median) > TINY_SIDE
     return [side + _ENLARGEMENT for side in size] if is_open and is_cropped else None
 
 

@@ -47,7 +47,7 @@ def plan(planning: Planning, hardware: Hardware, data: Stage[DataFacts], student
 
 
 def in_words(asked: Augment, used: Augmentation, evidence: AugmentFacts | None, rare_detail: bool) -> Remarks:
-    words = ", ".join(_WORDS[name] for name, is_used in vars(used).items() if is_used) or "none"
+    words = "gentle " * used.gentle + ", ".join(word for name, word in _WORDS.items() if getattr(used, name)) or "none"
     refusals = {"crop": asked.crop is None and not used.crop, "horizontal": asked.flips is None and not used.horizontal}
     if evidence and (refused := [_WORDS[name] for name in refusals if refusals[name]]):
         why = "a quick model could not show them to be safe" if evidence.near_chance else "they can change the label"

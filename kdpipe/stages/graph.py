@@ -11,7 +11,7 @@ from kdpipe.facts.delivery import Timings
 from kdpipe.pipeline.stage import AnyStage
 from kdpipe.planning.context import Objective, Planning, Remarks, Setup, Steps
 from kdpipe.planning.files import Files
-from kdpipe.recipe.data import augmentation, has_rare_detail
+from kdpipe.recipe.data import augmentation, has_rare_detail, is_subtle
 from kdpipe.recipe.models import delivered_size, second_teacher
 from kdpipe.record import from_json
 from kdpipe.specs.load import parse, read_bytes
@@ -42,13 +42,14 @@ def _with_data(planning: Planning, goal: Objective) -> Steps[delivery.Trained]:
     models = yield from resolve.plan(planning, hardware, goal, images)
     evidence = yield from augment.plan(planning, hardware, images.main, models.student)
     spec, asked, facts = planning.spec, planning.spec.data.augment, images.main.facts
-    used, rare_detail = augmentation(asked, evidence), has_rare_detail(asked, facts, evidence)
+    subtle = is_subtle(facts, evidence, models.student.pretrained)
+    used, rare_detail = augmentation(asked, evidence, subtle), has_rare_detail(asked, facts, evidence)
     yield augment.in_words(asked, used, evidence, rare_detail)
     student_size = models.student.facts.blueprint.size
     if size := delivered_size(spec, student_size, used, facts):
         yield Remarks(recipe={"student": f"; delivered for {size[0]} x {size[1]} px"})
     frames = yield from data.plan_frames(planning, images.main, size or student_size, facts.shape[2])
-    if second := second_teacher(spec, hardware, facts, images.teachable, evidence, rare_detail):
+    if second := second_teacher(spec, hardware, facts, images.teachable, evidence, subtle or rare_detail):
         model = yield from resolve.plan_second_teacher(planning, second, facts)
         goal, models = (
             replace(goal, teachers=[*goal.teachers, second]),
