@@ -15,7 +15,7 @@ import kdpipe
 from kdpipe.pipeline.stage import Stage, StageKind
 from kdpipe.record import UNHASHED, Built, Nothing, Record
 
-AFTER_DISTILL = {"distill", "evaluate", "export", "latency", "bundle", "report"}
+AFTER_DISTILL = {"distill", "select", "evaluate", "export", "latency", "bundle", "report"}
 scalars = st.one_of(st.integers(), st.text(max_size=4), st.none(), st.floats(0.1, 0.9))
 settings = st.dictionaries(st.text(max_size=3), st.one_of(scalars, st.dictionaries(st.text(max_size=3), scalars)))
 
@@ -62,7 +62,7 @@ def test_the_temperature_reruns_only_distill_and_what_follows(session, project):
     spec = write_spec(project, distill={"temperature": 2})
     planned = to_run(session, spec)
     assert planned["distill"] == "kd.temperature: 4.0 -> 2.0"
-    assert planned["export"] == "distill changed"
+    assert planned["select"] == "distill changed"
     assert ran(session.run(spec)) == set(planned) == AFTER_DISTILL
 
 

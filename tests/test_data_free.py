@@ -32,9 +32,9 @@ def folder(finished, tmp_path_factory):
     return made
 
 
-def write(folder, method="data_free", weights="teacher.safetensors", **more):
+def write(folder, method="data_free", weights="teacher.safetensors", width=4, **more):
     spec = {"teacher": {"model": "cifar_resnet8", "weights": weights, "classes": ["blue", "green", "red"]}}
-    spec["distill"] = {"method": method, "epochs": 1, "batch_size": 16, "generator_width": 4, "replays": 2}
+    spec["distill"] = {"method": method, "epochs": 1, "batch_size": 16, "generator_width": width, "replays": 2}
     spec |= {"student": {"model": "lenet5_half"}, "export": {"int8": False}} | more
     (folder / "spec.json").write_text(json.dumps(spec))
     return folder / "spec.json"
@@ -53,7 +53,7 @@ def test_a_teacher_alone_gives_a_student_that_resumes_exactly(session, folder, t
 
 
 def test_no_training_image_is_opened_and_test_images_only_score(session, folder, tmp_path, monkeypatch):
-    without = session.run(write(folder)).model.read_bytes()
+    without = session.run(write(folder, width=16)).model.read_bytes()
     photos(folder / "photos/train", count=3)
     photos(folder / "photos/test", count=10, start=900)
     # Every Python process of the run notes each file that it opens.
@@ -63,7 +63,7 @@ def test_no_training_image_is_opened_and_test_images_only_score(session, folder,
     )
     from helpers import command
 
-    spec = write(folder, data={"path": "photos"}, gates={"min_accuracy": 0.8})
+    spec = write(folder, width=16, data={"path": "photos"}, gates={"min_accuracy": 0.8})
     paths = os.pathsep.join(filter(None, [str(tmp_path), os.environ.get("PYTHONPATH")]))
     done = command("run", spec, "--json", "--force=distill", cwd=folder, env={"PYTHONPATH": paths})
     result, opened = json.loads(done.stdout), (tmp_path / "opened").read_text()

@@ -58,6 +58,19 @@ def test_hints_train_only_up_to_the_guided_layer(session, project):
     assert about["history"][-1]["losses"]["hint"] < about["history"][0]["losses"]["hint"]
 
 
+@pytest.mark.parametrize(
+    ("model", "distill", "hinted"),
+    [("cifar_resnet8", {}, True), ("cifar_resnet8", {"method": "kd"}, False), ("lenet5_half", {}, False)],
+)
+def test_a_deep_student_from_scratch_starts_from_hints_unless_a_method_is_named(
+    session, project, model, distill, hinted
+):
+    spec = write_spec(project, student={"model": model}, distill=distill)
+    assert ("init" in session.plan(spec).recipe) == hinted
+    job = job_of(spec, "distill", project / "job")
+    assert (bool(job.inputs.init), job.settings.methods[0].options["anneal"]) == (hinted, hinted)
+
+
 def test_fsp_pairs_unequal_networks_and_stage_two_can_use_labels_alone(session, project):
     changes = {"init": {"method": "fsp", "epochs": 3}, "student": {"model": "lenet5"}, "distill": {"method": "labels"}}
     result = session.run(write_spec(project, **changes))

@@ -115,3 +115,5 @@ class Pairing(Record):
     """Whether it takes one middle stage, and not the last few."""
     least: int
     spatial: bool
+    optional: bool = False
+    """Whether a student that is not convolutional goes without."""

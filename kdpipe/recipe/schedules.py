@@ -98,6 +98,8 @@ class Schedules(Record):
         return replace(schedule, lr=asked.lr or lr)
 
     def stage_one(self, asked: Training, learner: Learner, images: int) -> Schedule:
+        if self.spec.distill.epochs and not self.spec.init:  # the recipe's own must not outlast what the spec asks for
+            asked = asked.model_copy(update={"epochs": max(1, round(_INIT_SHARE * self.spec.distill.epochs))})
         return self.plain(asked, learner, images, self.spec.seed, _INIT_SHARE)
 
     def distill(self, learner: Learner, images: int, warm_start: bool = False, generation: int = 0) -> Schedule:

@@ -6,20 +6,41 @@ from kdpipe.facts.training import TargetsFacts
 from kdpipe.files import Json
 from kdpipe.recipe.effort import EFFORTS, speed
 from kdpipe.recipe.schedules import LARGE_FLOPS
-from kdpipe.specs.model import Spec, Teacher, Training
+from kdpipe.specs.catalog import family, is_published
+from kdpipe.specs.methods import SETTINGS
+from kdpipe.specs.model import Init, Spec, Teacher, Training
 
+HINTS = Init(method="hint")
+_FROM_SCRATCH = {"features": 4.0, "alpha": 0.5, "temperature": 2.0}
+"""A small network has no room for all that a general teacher knows."""
 _CHEAP_PASSES_FLOPS = 5e12
 _VIEWS_FOR_TUNING = 3
 _LEAST_TEST_SAMPLE = 500
 _SURE_RECALL = 0.95
 
 
+def _is_deep_and_fresh(spec: Spec) -> bool:
+    """Whether the recipe is to teach a student of many layers that starts from nothing."""
+    model, tunes_method = spec.student.model, spec.distill.model_fields_set & SETTINGS.keys()
+    if not model or model == "auto" or tunes_method or not spec.leaves_method_open:
+        return False
+    return (not is_published(model) or spec.student.pretrained is False) and family(model) in (None, "resnet")
+
+
+def starts_from_hints(spec: Spec) -> bool:
+    """Such a student gains little from soft targets, and much from the maps of a teacher that has learnt the task."""
+    teacher, *others = spec.teachers
+    return _is_deep_and_fresh(spec) and not others and teacher.has_layers and teacher.origin != "pretrained"
+
+
 def method_defaults(spec: Spec, given: Json) -> Json:
-    """Where a setting's default follows from the teacher, or from another setting."""
-    defaults: Json = {}
+    """Where a setting's default follows from the networks, or from another setting."""
+    defaults: Json = {"anneal": True} if starts_from_hints(spec) else {}
     if all(teacher.origin == "pretrained" for teacher in spec.teachers):
-        defaults |= EFFORTS[spec.effort].teaching | {"labels_overrule": True}
-    if given.get("standardise") or given.get("anneal"):
+        defaults |= (_FROM_SCRATCH if _is_deep_and_fresh(spec) else EFFORTS[spec.effort].teaching) | {
+            "labels_overrule": True
+        }
+    if given.get("standardise") or (defaults | given).get("anneal"):
         defaults["temperature"] = 2.0 if given.get("standardise") else 3.0
     if layers := spec.distill.teacher_layers or spec.distill.student_layers:
         defaults["pairs"] = len(layers)

@@ -15,6 +15,7 @@ from kdpipe.recipe import models as recipe
 from kdpipe.recipe import relatives
 from kdpipe.recipe.budget import candidates
 from kdpipe.recipe.data import TINY_SIDE
+from kdpipe.recipe.teaching import HINTS, starts_from_hints
 from kdpipe.record import Nothing
 from kdpipe.specs.catalog import is_published, model_kind
 from kdpipe.specs.methods import MethodEntry
@@ -83,6 +84,8 @@ def plan(planning: Planning, hardware: Hardware, objective: Objective, datasets:
     pairings = (
         [_pairing("init", spec.init, spec.init.method, spec.init.entry)] if spec.init and not spec.init.grows else []
     )
+    if starts_from_hints(spec):
+        pairings.append(replace(_pairing("init", HINTS, HINTS.method, HINTS.entry), optional=True))
     if "maps" in objective.needs:
         pairings.append(_pairing("distill", spec.distill, spec.method.rpartition(":")[2], entry))
     return (yield from _resolve(planning, objective, teachers, students, names, pairings, interface))

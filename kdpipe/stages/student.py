@@ -10,7 +10,7 @@ from kdpipe.pipeline.stage import Stage, StageKind
 from kdpipe.planning.context import Remarks, Setup, Steps
 from kdpipe.planning.training import plan_training
 from kdpipe.recipe.delivery import searches_int8
-from kdpipe.recipe.teaching import may_fall_back
+from kdpipe.recipe.teaching import HINTS, may_fall_back
 from kdpipe.record import UNHASHED, Built, Nothing, Record
 from kdpipe.specs.methods import METHODS, ON_LABELS, SETTINGS, Need
 from kdpipe.specs.model import Init
@@ -99,9 +99,9 @@ def plan(setup: Setup, teachers: list[tuple[Tutor, Stage[ScoreFacts]]]) -> Steps
                 f"With these settings, {spec.method} starts from the baseline, so it cannot also use init."
             )
         init = baseline = yield from _plan_baseline(setup, warm_start=True)
-    elif spec.init:
-        init = yield from _plan_init(setup, spec.init, tutors[0])
-    elif spec.baseline and may_fall_back(spec, setup.rare_detail):
+    elif spec.init or "init" in setup.models.pairs:
+        init = yield from _plan_init(setup, spec.init or HINTS, tutors[0])
+    if spec.baseline and may_fall_back(spec, setup.rare_detail):
         baseline = yield from _plan_baseline(setup, warm_start=False)
     timed, earlier = [tutor.network for tutor in tutors], []
     if spec.entry.generations:

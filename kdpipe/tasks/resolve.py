@@ -84,7 +84,8 @@ def models(job: Job[ResolveSettings, Nothing]) -> ResolveFacts:
         for number, request in enumerate(settings.students)
     ]
     student, everyone = students[0].network, teachers + students
-    pairs = {each.block: layers.pair(teachers[0].network, student, each) for each in settings.pairings}
+    pairings = [each for each in settings.pairings if students[0].facts.convolutional or not each.optional]
+    pairs = {each.block: layers.pair(teachers[0].network, student, each) for each in pairings}
     read = [(each.facts.blueprint.model, each.reads) for each in everyone]
     width = sum(each.facts.width for each in teachers or students[:1])
     read += [
