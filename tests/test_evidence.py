@@ -48,7 +48,3 @@ def test_a_lead_of_a_few_images_decides_nothing(won, lost, clear):
     first = np.concatenate([answers(won, lost), answers(80, 0)])
     second = np.concatenate([answers(0, won), answers(lost + 80, 0)])
     assert KIND.is_clearly_better(first, second, np.zeros(len(first), int), np.ones(len(first))) == clear
-
-
-def test_a_few_images_without_a_mistake_leave_doubt():
-    assert KIND.scores(answers(4, 0), np.zeros(4, int)).error > 0.15

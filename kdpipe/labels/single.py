@@ -57,11 +57,10 @@ class SingleLabel(LabelKind):
     def scores(self, logits: Array, labels: Array, in_full: bool = False) -> Scores:
         by_class, counts = recalls(logits, labels), np.bincount(labels)
         recall, counts = by_class[np.flatnonzero(counts)], counts[counts > 0]
-        doubted = (recall * counts + 1) / (counts + 2)  # a few images without a mistake are no proof
         scores = Scores(
             top1=float((logits.argmax(1) == labels).mean()),
             balanced_accuracy=float(recall.mean()),
-            error=float(np.sqrt((doubted * (1 - doubted) / counts).sum()) / len(counts)),
+            error=float(np.sqrt((recall * (1 - recall) / counts).sum()) / len(counts)),
         )
         if not in_full:
             return scores

@@ -49,7 +49,8 @@ def weigh(network: Network, val: Images) -> AugmentFacts:
         confidence(lambda images: images.flip(2)),
     )
     vertical = effect(upside_down, horizontal.safe and _surely_kept(before, upside_down) >= _LEAST_KEPT_UPSIDE_DOWN)
-    return AugmentFacts(scores.balanced_accuracy, scores.error, near_chance, crop, horizontal, vertical)
+    error = max(scores.error, 2 / len(rows))  # a few images without a mistake are no proof
+    return AugmentFacts(scores.balanced_accuracy, error, near_chance, crop, horizontal, vertical)
 
 
 def _confidence(logits: Array, labels: Array) -> Array:
