@@ -18,8 +18,6 @@ from kdpipe.recipe.data import is_unbalanced
 
 _MOST_BACKDROP = 0.6
 _MOST_REPEATS = 10
-_USUAL_BALANCING = 0.3
-"""The power of a class's weight by which it is drawn. Full balance costs far more accuracy than it gains in recall."""
 
 
 class Source(Protocol):
@@ -34,7 +32,7 @@ class Feed:
     """With `stored_views`, the epochs cycle through that many views, which are the same for every seed.
 
     With `backdrops`, an image of the commonest class shows through each one. A network then cannot tell a rare class's
-    few images by their surroundings, and must find what they share. Rare classes are then drawn in full balance.
+    few images by their surroundings, and must find what they share.
     """
 
     def __init__(
@@ -48,6 +46,7 @@ class Feed:
         rows: Array | None = None,
         team: Team = ALONE,
         backdrops: bool = False,
+        balance: float = 1.0,
     ) -> None:
         self.images, self.augmentation, self.device = images, augmentation, device
         self.seed, self.stored_views, self.team = seed, stored_views, team
@@ -56,14 +55,14 @@ class Feed:
         self.steps = len(self.rows) // self.batch_size
         commonest = np.bincount(images.labels[self.rows] + 1)[1:].argmax() if backdrops else None
         self._backdrop_rows = self.rows[images.labels[self.rows] == commonest] if backdrops else None
-        self._balancing = 1 if backdrops else _USUAL_BALANCING
+        self._balance = balance
         self._epoch = lru_cache(maxsize=1)(self._draw)
 
     def _draw(self, epoch: int) -> tuple[Array, Array]:
         random = np.random.default_rng([self.seed, epoch])
         rows = random.permutation(self.rows)
         # Evenly spaced points on the summed weights give each image its share of draws, give or take one.
-        edges = np.cumsum(class_weights(labels := self.images.labels[rows])[labels] ** self._balancing)
+        edges = np.cumsum(class_weights(labels := self.images.labels[rows])[labels] ** self._balance)
         points = (np.arange(len(rows)) + random.random()) * edges[-1] / len(rows)
         rows = random.permutation(rows[np.searchsorted(edges, points).clip(max=len(rows) - 1)])
         repeat = occurrences(rows)

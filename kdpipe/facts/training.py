@@ -17,6 +17,10 @@ class Schedule(Record):
     seed: int
     average: float | None = None
     """The last share of the steps, over which the weights are averaged."""
+    balance: float = 1.0
+    """The power of a class's weight by which its images are drawn."""
+    least_lead: float = 1.0
+    """By how many standard errors an earlier epoch must beat the last one to be kept."""
 
 
 class MethodChoice(Record):

@@ -83,8 +83,19 @@ def freeze_until(network: Network, last_frozen: Layer) -> None:
 
 def freeze_stem(network: Network) -> None:
     """Pretrained edge and colour filters need no training, and their large maps cost a third of a step."""
-    ends = stage_ends(network)
-    if early := [layer for layer in ends[:-2] if 4 * layer.shape[1] >= network.size[0] - 3]:
+    _freeze_to_stride(network, stage_ends(network)[:-2], 4)
+
+
+def freeze_lower(network: Network) -> None:
+    """Leaves only the last stage to learn, under the batch-norm statistics of pretraining."""
+    _freeze_to_stride(network, stage_ends(network)[:-1], 16)
+    for module in network.modules():
+        if hasattr(module, "running_mean"):
+            module.requires_grad_(False)
+
+
+def _freeze_to_stride(network: Network, ends: list[Layer], stride: int) -> None:
+    if early := [layer for layer in ends if stride * layer.shape[1] > network.size[0] - stride]:
         freeze_until(network, early[-1])
 
 

@@ -1,6 +1,7 @@
 """SigLIP's image tower (Zhai et al., 2023, arXiv 2303.15343), through transformers, with a linear head."""
 
-from typing import Any
+import json
+from pathlib import Path
 
 import safetensors
 from torch import Tensor, nn
@@ -12,11 +13,11 @@ _PREFIX = "vision_model."
 
 class Tower(nn.Module):
     def __init__(self, repository: str, classes: int) -> None:
-        from transformers import SiglipConfig, SiglipVisionModel
+        from transformers import SiglipVisionConfig, SiglipVisionModel
         from transformers.initialization import no_init_weights
 
         super().__init__()
-        config: Any = SiglipConfig.from_json_file(_file(repository, "config.json")).vision_config
+        config = SiglipVisionConfig(**json.loads(Path(_file(repository, "config.json")).read_bytes())["vision_config"])
         with no_init_weights():  # it always gets published or stored weights
             self.tower = SiglipVisionModel(config)
         for parameter in self.tower.parameters():

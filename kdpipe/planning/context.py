@@ -143,6 +143,7 @@ class Setup(Record):
     rare_detail: bool
     delivered_size: list[int] | None
     """The student's input size on the device, where it is not the training size."""
+    freezes_lower: bool
 
     @property
     def spec(self) -> Spec:
@@ -150,4 +151,6 @@ class Setup(Record):
 
     @property
     def schedules(self) -> Schedules:
-        return Schedules(self.spec, self.hardware, self.rare_detail)
+        return Schedules(
+            self.spec, self.hardware, self.rare_detail, self.freezes_lower, bool(self.data.main.facts.folds)
+        )

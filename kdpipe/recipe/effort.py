@@ -24,14 +24,14 @@ class Effort(Record):
     most_epochs: int
     teaching: Json
     """Methods' settings with a pretrained teacher."""
-    lr: float = 5e-4
-    """For a pretrained student."""
+    second_needs_error: float = 0.1
+    """The share of the images that a quick model must get wrong, for the second teacher to be worth its pass."""
 
 
 EFFORTS = {
     "fast": Effort(MOBILENET_V4, 160, 0, 2.5e13, 8e12, 3, 5, 15, {"features": 20.0}),
-    "default": Effort(MOBILENET_V4, 224, 160, 8e13, 4e13, 6, 12, 30, {"features": 20.0}),
-    "best": Effort(MOBILENET_V3, 224, 224, 3e14, 1.12e14, 12, 30, 60, {"features": 8.0, "alpha": 0.5}, 1e-3),
+    "default": Effort(MOBILENET_V4, 224, 160, 8e13, 4e13, 6, 10, 30, {"features": 20.0}),
+    "best": Effort(MOBILENET_V3, 224, 224, 3e14, 1.12e14, 12, 24, 60, {"features": 8.0, "alpha": 0.5}, 0),
 }
 
 

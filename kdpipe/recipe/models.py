@@ -1,18 +1,21 @@
 """Which networks are used, and at which input size."""
 
+from dataclasses import replace
+
 from kdpipe.facts.data import Augmentation, AugmentFacts, DataFacts
-from kdpipe.facts.models import Blueprint, Hardware
+from kdpipe.facts.models import Blueprint, Hardware, ModelFacts
 from kdpipe.recipe import relatives
-from kdpipe.recipe.data import TINY_SIDE
+from kdpipe.recipe.data import TINY_SIDE, is_unbalanced
 from kdpipe.recipe.effort import CONVNEXT, EFFORTS, speed
 from kdpipe.specs.catalog import SIGLIP, family, model_kind
+from kdpipe.specs.methods import ON_LABELS
 from kdpipe.specs.model import Spec, Teacher
 
 _PROBE_SIDE, _PROBE_FLOPS_A_PIXEL = 48, 25_000
-_SIGLIP_FLOPS_A_PIXEL = 700_000
-_EASY_ACCURACY = 0.97
-"""A quick model that is this good leaves a better teacher nothing to teach."""
+_PRETRAINED_PROBE_SIDE = 160
+_MOST_SECOND_PASSES = 20_000
 _ENLARGEMENT = 32
+_LEAST_PHOTO_SIDE = 128
 
 
 def teacher_model(teacher: Teacher) -> str:
@@ -26,11 +29,12 @@ def second_teacher(
     effort = EFFORTS[spec.effort]
     if not (effort.second_side and spec.leaves_teacher_open and spec.leaves_method_open) or spec.distill.views:
         return None
-    is_easy = evidence and evidence.balanced_accuracy - evidence.error >= _EASY_ACCURACY
     # General features say little about subtle differences, and tiny images show it nothing that ConvNeXt misses.
-    if is_easy or subtle or max(data.sizes.median) <= TINY_SIDE:
+    if subtle or max(data.sizes.median) <= TINY_SIDE or images > _MOST_SECOND_PASSES * speed(hardware):
         return None
-    if images * _SIGLIP_FLOPS_A_PIXEL * effort.second_side**2 > effort.teacher_flops * speed(hardware):
+    # The slower its pass, the more a quick model must get wrong.
+    mistakes = 1 - evidence.balanced_accuracy + evidence.error if evidence else 1
+    if mistakes * speed(hardware) < effort.second_needs_error:
         return None
     return Teacher().model_copy(update={"model": SIGLIP, "image_size": [effort.second_side] * 2})
 
@@ -40,6 +44,18 @@ def delivered_size(spec: Spec, size: list[int], augmentation: Augmentation, data
     is_open = spec.leaves_method_open and not (spec.student.model or spec.data.image_size)
     is_cropped = augmentation.crop and not augmentation.gentle and max(data.sizes.median) > TINY_SIDE
     return [side + _ENLARGEMENT for side in size] if is_open and is_cropped else None
+
+
+def freezes_lower(spec: Spec, student: ModelFacts, pretrained: bool, sees_details: bool) -> bool:
+    """Whether only the student's last stage learns, which is quicker and, from few photos, far more accurate.
+
+    The lower layers must still learn to see fine details, or images far smaller than those of their pretraining.
+    A rate that the spec states was meant for the whole network.
+    """
+    is_plain = spec.method in ("kd", ON_LABELS) and not (spec.init or spec.distill.add)
+    is_open = is_plain and not (spec.distill.lr or spec.distill.optimizer)
+    is_suited = pretrained and student.convolutional and min(student.blueprint.size) >= _LEAST_PHOTO_SIDE
+    return is_open and is_suited and not sees_details
 
 
 def student_model(spec: Spec) -> str:
@@ -52,18 +68,18 @@ def student_model(spec: Spec) -> str:
     return spec.entry.student(asked, trainable_teacher) or EFFORTS[spec.effort].student
 
 
-def _usual_size(spec: Spec, hardware: Hardware, model: str, data: DataFacts) -> list[int]:
+def _usual_size(spec: Spec, model: str, data: DataFacts) -> list[int]:
     side, is_tiny = EFFORTS[spec.effort].side, max(data.sizes.median) <= TINY_SIDE
     if model_kind(model).is_for_photos:
-        return [side // 64 * 32 if is_tiny else side - (32 if speed(hardware) < 1 else 0)] * 2
+        return [side // 64 * 32 if is_tiny else side] * 2
     return data.sizes.median if is_tiny else [32 if family(model) in ("lenet", "mlp", "projection") else 64] * 2
 
 
-def student_size(spec: Spec, hardware: Hardware, model: str, data: DataFacts) -> list[int]:
-    return spec.data.image_size or _usual_size(spec, hardware, model, data)
+def student_size(spec: Spec, model: str, data: DataFacts) -> list[int]:
+    return spec.data.image_size or _usual_size(spec, model, data)
 
 
-def teacher_size(spec: Spec, hardware: Hardware, teacher: Teacher, data: DataFacts) -> list[int]:
+def teacher_size(spec: Spec, teacher: Teacher, data: DataFacts) -> list[int]:
     """`data` is what the teacher learns from."""
     model = teacher_model(teacher)
     if teacher.weights and family(model) in ("resnet", "lenet"):
@@ -72,7 +88,7 @@ def teacher_size(spec: Spec, hardware: Hardware, teacher: Teacher, data: DataFac
         return spec.data.image_size
     if teacher.weights and model_kind(model).is_code:
         return data.shape[:2]
-    return _usual_size(spec, hardware, model, data)
+    return _usual_size(spec, model, data)
 
 
 def teacher_size_without_data(model: str) -> list[int]:
@@ -87,3 +103,13 @@ def probe_network(data: DataFacts) -> tuple[Blueprint, int]:
         "cifar_resnet8", len(data.classes), data.shape[2], size, data.mean, data.std, label_kind=data.label_kind
     )
     return resnet, _PROBE_FLOPS_A_PIXEL * size[0] * size[1]
+
+
+def pretrained_probe(student: ModelFacts, data: DataFacts) -> tuple[Blueprint, int]:
+    """The student itself, and its cost. Only a rare class, which may be a small flaw, needs it at its full size."""
+    height, width = student.blueprint.size
+    scale = _PRETRAINED_PROBE_SIDE / max(height, width)
+    if scale >= 1 or not student.convolutional or is_unbalanced(data.counts["train"]):
+        return student.blueprint, student.flops
+    size = [round(scale * height), round(scale * width)]
+    return replace(student.blueprint, size=size), round(scale**2 * student.flops)

@@ -14,6 +14,10 @@ LARGE_FLOPS = 1e9
 ROUNDS_AN_EPOCH = 120
 _INIT_SHARE = 0.15
 _WARM_START_LR_SCALE, _GROWN_LR_SCALE = 0.25, 2
+_FOLDED_STRETCH = 1.2  # few images would gain from more epochs, but each is paid for again by the folds
+_PRETRAINED_LR, _LAST_STAGE_LR = 5e-4, 7.5e-4
+_BALANCE = 0.3  # full balance costs a student far more accuracy than it gains in recall
+_LEAST_LEAD = 2.0  # the best of many epochs is lucky too
 _GENERATOR_FLOPS, _DATA_FREE_SHARE = 1e7, 2.5
 
 
@@ -47,6 +51,8 @@ class Schedules(Record):
     spec: Spec
     hardware: Hardware
     rare_detail: bool = False
+    freezes_lower: bool = False
+    cross_validates: bool = False
 
     def _epochs(self, learner: Learner, images: int, share: float) -> int:
         effort, speed_here = EFFORTS[self.spec.effort], speed(self.hardware)
@@ -54,15 +60,17 @@ class Schedules(Record):
         useful = 2.0 * effort.most_epochs
         if learner.pretrained:
             # It needs more steps for more images, but far from in proportion. A rare detail takes long to find.
-            useful = effort.epochs * (1000 / images) ** 0.25 * max(1, speed_here) ** (1 / 3) * (1 + self.rare_detail)
+            stretch = _FOLDED_STRETCH if self.cross_validates else (1000 / images) ** 0.25
+            useful = effort.epochs * stretch * max(1, speed_here) ** (1 / 3) * (1 + self.rare_detail)
             useful = min(useful, effort.most_epochs)
         # Tiny networks are bound by overhead, not arithmetic.
-        affordable = effort.student_flops * speed_here / (max(learner.flops, 3e7) * images)
+        work = effort.student_flops * (max(1, speed_here) if learner.pretrained else speed_here)
+        affordable = work / (max(learner.flops, 3e7) * images)
         return max(1, round(share * max(2, min(useful, affordable))))
 
     def plain(self, asked: Training, learner: Learner, images: int, seed: int, share: float = 1) -> Schedule:
         """`share` scales the default length."""
-        effort, pretrained = EFFORTS[self.spec.effort], learner.pretrained
+        pretrained = learner.pretrained
         usual_batch = 32 if pretrained else 128 if images >= 10_000 else 64
         batch_size = asked.batch_size or max(2, min(usual_batch, images // 4) // (2 if learner.flops > 4e9 else 1))
         epochs = asked.epochs or self._epochs(learner, images, share)
@@ -70,10 +78,12 @@ class Schedules(Record):
         # From nothing, a short run needs a high rate.
         fresh_lr = min(0.025, max(0.008, round(0.8 / (epochs * images / batch_size) ** 0.5, 3)))
         fresh_lr = 0.002 if not learner.convolutional else fresh_lr if images >= 10_000 else 0.008
-        rates = {"muon": (effort.lr, fresh_lr), "adamw": (5e-4, min(fresh_lr, 4e-3)), "sgd": (0.01, 0.1)}[optimizer]
+        rates = {"muon": (_PRETRAINED_LR, fresh_lr), "adamw": (_PRETRAINED_LR, min(fresh_lr, 4e-3)), "sgd": (0.01, 0.1)}
         decay = 5e-4 if optimizer == "sgd" else 0.01 if pretrained else 0.05
         decay = decay if asked.weight_decay is None else asked.weight_decay
-        return Schedule(epochs, batch_size, optimizer, asked.lr or rates[0 if pretrained else 1], decay, seed)
+        return Schedule(
+            epochs, batch_size, optimizer, asked.lr or rates[optimizer][0 if pretrained else 1], decay, seed
+        )
 
     def probe(self, learner: Learner, images: int) -> tuple[Schedule, int]:
         """A few seconds of training, and on how many images."""
@@ -110,12 +120,17 @@ class Schedules(Record):
             # Trained kernels are large, and Muon's steps do not grow with them: at a low rate, new layers stay idle.
             is_bold = self.spec.init and schedule.optimizer == "muon" and learner.convolutional
             schedule = replace(schedule, lr=schedule.lr * (_GROWN_LR_SCALE if is_bold else _WARM_START_LR_SCALE))
-        return replace(schedule, average=asked.weight_average)
+        return self._for_student(schedule)
 
     def baseline(self, learner: Learner, images: int, warm_start: bool) -> Schedule:
         """The student's own, but for a rate that was chosen to fine-tune, which would hold a new network back."""
         asked = self.spec.distill.model_copy(update={"lr": None}) if warm_start else self.spec.distill
-        return replace(self.plain(asked, learner, images, self.spec.seed), average=asked.weight_average)
+        return self._for_student(self.plain(asked, learner, images, self.spec.seed))
+
+    def _for_student(self, schedule: Schedule) -> Schedule:
+        balance = 1.0 if self.rare_detail else _BALANCE
+        schedule = replace(schedule, lr=_LAST_STAGE_LR) if self.freezes_lower else schedule
+        return replace(schedule, average=self.spec.distill.weight_average, balance=balance, least_lead=_LEAST_LEAD)
 
     def companion_lr_scale(self, student: Learner, companion: Learner, images: int) -> float:
         schedule = self.distill(student, images)

@@ -6,7 +6,7 @@ from kdpipe.facts.training import Schedule
 from kdpipe.pipeline.stage import Stage, StageKind
 from kdpipe.planning.context import Model, Planning, Remarks, Steps
 from kdpipe.recipe.data import needs_evidence
-from kdpipe.recipe.models import probe_network
+from kdpipe.recipe.models import pretrained_probe, probe_network
 from kdpipe.recipe.schedules import Learner, Schedules
 from kdpipe.record import Record
 from kdpipe.specs.data import Augment
@@ -35,9 +35,7 @@ def plan(planning: Planning, hardware: Hardware, data: Stage[DataFacts], student
     """Later keys hold only what it decides, so students whose trials agree share a teacher."""
     if not needs_evidence(planning.spec.data.augment, data.facts):
         return None
-    blueprint, flops = (
-        (student.facts.blueprint, student.facts.flops) if student.pretrained else probe_network(data.facts)
-    )
+    blueprint, flops = pretrained_probe(student.facts, data.facts) if student.pretrained else probe_network(data.facts)
     learner = Learner(flops, convolutional=True, pretrained=student.pretrained)
     held_out = data.facts.images["val"] // data.facts.folds if "val" in data.facts.crossed else 0
     schedule, images = Schedules(planning.spec, hardware).probe(learner, data.facts.images["train"] - held_out)

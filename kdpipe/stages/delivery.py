@@ -156,7 +156,7 @@ class ReportInputs(Record):
 
 EVALUATE = StageKind("evaluate:evaluate", ("evaluate",), Nothing, EvaluateInputs, EvaluateFacts, revision=2)
 EXPORT = StageKind("export:export", ("export",), ExportSettings, ExportInputs, ExportFacts, revision=2)
-QUANTIZE = StageKind("quantize:quantize", ("quantize",), QuantizeSettings, QuantizeInputs, QuantizeFacts)
+QUANTIZE = StageKind("quantize:quantize", ("quantize",), QuantizeSettings, QuantizeInputs, QuantizeFacts, revision=2)
 LATENCY = StageKind(
     "export:latency", ("latency",), TimingConditions, LatencyInputs, LatencyFacts, revision=2, alone=True
 )

@@ -12,7 +12,7 @@ from kdpipe.pipeline.stage import AnyStage
 from kdpipe.planning.context import Objective, Planning, Remarks, Setup, Steps
 from kdpipe.planning.files import Files
 from kdpipe.recipe.data import augmentation, has_rare_detail, is_subtle
-from kdpipe.recipe.models import delivered_size, second_teacher
+from kdpipe.recipe.models import delivered_size, freezes_lower, second_teacher
 from kdpipe.record import from_json
 from kdpipe.specs.load import parse, read_bytes
 from kdpipe.specs.model import Spec
@@ -39,7 +39,7 @@ def _up_to_the_report(planning: Planning) -> Steps[None]:
 def _with_data(planning: Planning, goal: Objective) -> Steps[delivery.Trained]:
     images = yield from data.plan(planning, goal)
     hardware = yield from resolve.plan_hardware(planning)
-    models = yield from resolve.plan(planning, hardware, goal, images)
+    models = yield from resolve.plan(planning, goal, images)
     evidence = yield from augment.plan(planning, hardware, images.main, models.student)
     spec, asked, facts = planning.spec, planning.spec.data.augment, images.main.facts
     subtle = is_subtle(facts, evidence, models.student.pretrained)
@@ -56,7 +56,9 @@ def _with_data(planning: Planning, goal: Objective) -> Steps[delivery.Trained]:
             replace(models, teachers=[*models.teachers, model]),
         )
         images = replace(images, of_teachers=[images.main] * 2)
-    setup = Setup(planning, hardware, goal, images, models, frames, used, rare_detail, size)
+    if frozen := freezes_lower(spec, models.student.facts, models.student.pretrained, subtle or rare_detail):
+        yield Remarks(recipe={"student": "; only its last stage learns"})
+    setup = Setup(planning, hardware, goal, images, models, frames, used, rare_detail, size, frozen)
     teachers = yield from teacher.plan(setup)
     return (yield from student.plan(setup, teachers))
 

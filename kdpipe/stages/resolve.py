@@ -60,10 +60,10 @@ def plan_hardware(planning: Planning) -> Steps[Hardware]:
     return stage.facts
 
 
-def plan(planning: Planning, hardware: Hardware, objective: Objective, datasets: Datasets) -> Steps[Models]:
+def plan(planning: Planning, objective: Objective, datasets: Datasets) -> Steps[Models]:
     spec, data, entry = planning.spec, datasets.main.facts, planning.spec.entry
     teachers = [
-        _teacher(planning, asked, recipe.teacher_size(spec, hardware, asked, source.facts), source.facts)
+        _teacher(planning, asked, recipe.teacher_size(spec, asked, source.facts), source.facts)
         for asked, source in zip(objective.teachers, datasets.of_teachers, strict=True)
     ]
     name, interface = recipe.student_model(spec), planning.interface(data.shape[2], data)
@@ -72,13 +72,13 @@ def plan(planning: Planning, hardware: Hardware, objective: Objective, datasets:
         chosen = yield from budget.plan(planning, tried, interface)
         name, size = chosen.model, chosen.size
     else:
-        size = recipe.student_size(spec, hardware, name, data)
+        size = recipe.student_size(spec, name, data)
     student = _student(planning, name, size, data)
     names = [name, *entry.companions(objective.methods[0].options, name, spec.student.model)]
     if name != spec.student.model in names:
         yield Remarks([f"{spec.method} delivers a {name}, so student.model serves as its trainer."])
     students = [replace(student, like_teacher=True, size=None) if spec.init and spec.init.grows else student] + [
-        _student(planning, each, recipe.student_size(spec, hardware, each, data) if entry.sizes_apart else size, data)
+        _student(planning, each, recipe.student_size(spec, each, data) if entry.sizes_apart else size, data)
         for each in names[1:]
     ]
     pairings = (

@@ -32,6 +32,8 @@ class StudentSettings(Start, LoopSettings, kw_only=True):
     companions: list[Companion] = field(default_factory=list)
     delivered_size: list[int] | None = None
     """Where it is not the training size."""
+    freezes_lower: bool = False
+    """Whether more of a pretrained student is frozen than its stem."""
 
 
 class TaughtSettings(StudentSettings, kw_only=True):
@@ -145,6 +147,7 @@ def _settings(setup: Setup, methods: list[MethodChoice], schedule: Schedule, tut
         augmentation=setup.augmentation,
         backdrops=setup.rare_detail,
         delivered_size=setup.delivered_size,
+        freezes_lower=setup.freezes_lower,
         workload=setup.models.workload(student.facts, [tutor.model for tutor in tutors]),
     )
 

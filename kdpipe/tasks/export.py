@@ -1,5 +1,6 @@
 """Stages that write and time the delivered files."""
 
+import timeit
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -29,7 +30,7 @@ from kdpipe.training.held_out import fair_logits, known_logits
 from kdpipe.training.inference import eager, store_outputs
 from kdpipe.training.machine import Machine
 
-_SECONDS_A_FILE, _SECONDS_A_TEACHER = 4.0, 1.0
+_SECONDS_A_FILE, _SECONDS_A_TEACHER = 2.0, 1.0
 _LARGE_PARAMETERS = 20_000_000
 
 
@@ -71,7 +72,15 @@ def latency(job: Job[TimingConditions, LatencyInputs]) -> LatencyFacts:
         return replace(facts, notes=[f"The teacher was not timed: {error}"])
     if not calls:
         return facts
-    return replace(facts, teacher=Timing(**predict.time_calls(lambda: [call() for call in calls], _SECONDS_A_TEACHER)))
+    return replace(facts, teacher=_time_teacher(lambda: [call() for call in calls]))
+
+
+def _time_teacher(call: Callable[[], object]) -> Timing:
+    """A slow one is called only twice, since rounds of calls would take many seconds."""
+    seconds = min(timeit.repeat(call, number=1, repeat=2))
+    if seconds > _SECONDS_A_TEACHER / 10:
+        return Timing(1000 * seconds, 1000 * seconds)
+    return Timing(**predict.time_calls(call, _SECONDS_A_TEACHER))
 
 
 def _one_call(teacher: Network) -> Callable[[], object]:

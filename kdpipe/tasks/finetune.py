@@ -73,7 +73,7 @@ def _new_head(job: Job[FinetuneSettings, OnTeacher], network: Network, machine: 
     if "val" in data.crossed:
         np.save(folder / "val.npy", val_features := features[train.folds >= 0])
     else:
-        val_features = store_outputs(job, folder / "val.npy", frozen.faithful, network, val, "validation images")
+        val_features = store_outputs(job, folder / "val.npy", frozen.fastest, network, val, "validation images")
     if not data.folds:
         return fit_head([features], train.labels, val_features, val.labels, classes)
     head, others, logits = fit_heads_by_fold(features, train.labels, train.folds, classes)

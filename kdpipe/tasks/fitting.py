@@ -68,6 +68,7 @@ def fit(
         rows,
         job.team,
         backdrops,
+        schedule.balance,
     )
     trainer = Trainer(method, feed, schedule, machine, job, settings.workload.has_user_code)
     facts = trainer.run(validator(val, flops) if val else None)

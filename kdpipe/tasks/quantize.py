@@ -35,6 +35,7 @@ from kdpipe.training.machine import Machine
 _CPU = torch.device("cpu")
 _CALIBRATION_IMAGES, _IMAGES_A_FEED, _PROBE_IMAGES, _VALIDATION_IMAGES = 192, 4, 12, 1500
 _REPAIR_FLOPS, _REPAIR_IMAGES, _REPAIR_BATCH = 1e12, (1500, 3000), 16
+_BRIEF_REPAIR_IMAGES = 480  # which is mostly enough
 _REPAIR_RATES = (0.003, 0.015)  # in steps of the integer grid; worse damage takes larger ones
 _LEAST_EVIDENCE = 200
 _LOSS_A_NAT = 1 / 3  # damaged files lose a third to a half of their divergence from the float file
@@ -97,8 +98,11 @@ class Search:
                 yield
             # Layers in float slow the file down, so they must earn their place.
             damaged = self._best() if self._best().divergence < 0.75 * start.divergence else start
-            self._try(f"{damaged.recipe}, repaired by distillation", partial(self._repaired, damaged))
-            yield
+            thorough = int(np.clip(_REPAIR_FLOPS / self.settings.flops, *_REPAIR_IMAGES))
+            for count in (_BRIEF_REPAIR_IMAGES, thorough):
+                name = f"{damaged.recipe}, repaired by distillation on {count} views"
+                self._try(name, partial(self._repaired, damaged, count))
+                yield
         self._try_recipes(replace(recipe, signed=False))  # on x86, slower than float
         yield
 
@@ -160,16 +164,15 @@ class Search:
             self.recipes[str(recipe)] = recipe
             self._try(str(recipe), partial(quantizer.for_delivery, self._simplified, feeds, recipe, self.job.scratch))
 
-    def _repaired(self, trial: Int8Trial) -> bytes:
+    def _repaired(self, trial: Int8Trial, images: int) -> bytes:
         method = Repair(self._content(trial), self._simplified, self.settings.size, self.train.channels)
-        images = int(np.clip(_REPAIR_FLOPS / self.settings.flops, *_REPAIR_IMAGES))
         rows = (
             self.train.sample(images) if len(self.train) == self.train.labelled else np.arange(len(self.train))[:images]
         )
         feed = Feed(self.train, Augmentation(**vars(self.settings.augmentation)), _REPAIR_BATCH, 0, _CPU, rows=rows)
         rate = float(np.clip(trial.divergence / 10, *_REPAIR_RATES))
         schedule = Schedule(min(30, round(images / len(rows))), feed.batch_size, "adamw", rate, 0.0, 0)
-        Trainer(method, feed, schedule, Machine(_CPU, bfloat16=False), self.job).run()
+        Trainer(method, feed, schedule, Machine(_CPU, bfloat16=False), self.job.part(f"repair on {images} views")).run()
         return method.graphs[0].content()
 
     def _try(self, name: str, make: Callable[[], bytes]) -> None:

@@ -101,7 +101,9 @@ def _train(job: Job[StudentSettings, StudentInputs], machine: Machine, fold: int
     """With `fold`, neither the student nor its teacher's head learns from those images."""
     settings, inputs, images = job.settings, job.inputs, training_images(job.inputs)
     network = load(inputs.init, job) if inputs.init else fresh(job, settings, settings.schedule.seed)
-    if settings.pretrained:
+    if settings.freezes_lower:
+        layers.freeze_lower(network)
+    elif settings.pretrained:
         layers.freeze_stem(network)
     val = None if "val" in inputs.data.facts.crossed else Images((inputs.frames or inputs.data).folder, "val")
     views = settings.views if isinstance(settings, DistillSettings) else 0

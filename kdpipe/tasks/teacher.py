@@ -75,8 +75,10 @@ def targets(job: Job[TargetsSettings, OnTeacher]) -> TargetsFacts:
     frozen = FrozenTeacher(network, settings.model, Machine.of(job), train, len(train) * settings.views + len(val), job)
     head = head_of(network, settings.columns)
 
+    # The runners are slow to prepare, and are not needed where an earlier stage has stored the outputs.
+    faithful, fastest = (lambda images: frozen.faithful(images)), (lambda images: frozen.fastest(images))
     features = store_outputs(
-        job, job.scratch / "val.npy", frozen.faithful, network, val, "validation images", known=earlier / "val.npy"
+        job, job.scratch / "val.npy", faithful, network, val, "validation images", known=earlier / "val.npy"
     )
     val_logits = fair_logits(job.inputs.teacher, "val", lambda: head.logits(features))
     logits, labels = val_logits, val.labels
@@ -98,7 +100,7 @@ def targets(job: Job[TargetsSettings, OnTeacher]) -> TargetsFacts:
     for view, label in enumerate(view_labels(settings.views)):
         known = frames_file(earlier) if settings.views == 1 else view_file(earlier, view)
         path = view_file(job.out, view)
-        store_outputs(job, path, lambda x: frozen.fastest(x), network, train, label, augmentation, view, known)
+        store_outputs(job, path, fastest, network, train, label, augmentation, view, known)
     val_scores = network.label_kind.scores(val_logits, val.labels)
     return TargetsFacts(val_scores, settings.columns, least_recall(val_logits, val.labels), frozen.engine)
 

@@ -27,7 +27,6 @@ from kdpipe.unofficial import foreach
 Validate = Callable[[Network], Scores]
 
 _MOST_VALIDATIONS = 12
-_CLEAR_LEAD = 2  # standard errors, since the best of many epochs is lucky too
 _STEPS_BETWEEN_CHECKS = 50  # reading a loss makes a GPU wait
 
 
@@ -135,7 +134,7 @@ class Trainer:
         best, last = self.progress.best, self.progress.history[-1].val
         if not last or isinstance(best, Nothing):
             return None
-        is_earlier = best.balanced_accuracy - last.balanced_accuracy > _CLEAR_LEAD * last.error
+        is_earlier = best.balanced_accuracy - last.balanced_accuracy > self.schedule.least_lead * last.error
         kept = best if is_earlier else replace(last, epoch=self.schedule.epochs)
         self.method.network = self.method.candidates()[kept.candidate]
         if is_earlier:
