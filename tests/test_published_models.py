@@ -1,4 +1,4 @@
-"""The real default models. test_pinned.py runs the same recipe on small ones, without the network."""
+"""The real default models. test_one_line.py runs the same recipe on small ones, without the network."""
 
 import json
 import os
