@@ -30,7 +30,7 @@ def draw(session, images, labels, seed, arguments):
     result = session.run(spec, overrides={key: json.loads(value) for key, value in arguments.set})
     assert result.model, result.error
     model = open_model(result.model)
-    right = [model.classify(images[row])[0] == str(labels[row]) for row in unseen]
+    right = [model.classify(images[row])[0] == labels[row] for row in unseen]
     shutil.rmtree(folder)
     return *result.details["interval"], np.mean(right)
 

@@ -9,7 +9,8 @@ kdpipe runs from an empty store: start-up, decoding, the teacher's passes, valid
 torchdistill gets its images decoded, and its start-up is free. Its steady rate is sampled in each precision, with and
 without loader processes, and the best is taken.
 
-photos and resnet20 give both the same recipe. resnet8 runs torchdistill's usual recipe for 8 epochs, and then kdpipe's
+In photos, each has its own recipe for 20 epochs, and --whole trains torchdistill to the end to compare accuracy.
+resnet20 gives both the same recipe. resnet8 runs torchdistill's usual recipe for 8 epochs, and then kdpipe's
 own for more and more epochs, until its validation accuracy is as high.
 """
 
@@ -31,11 +32,12 @@ RECIPES = {
 
 def spec_for(arguments, distill):
     spec = {"data": {"path": str(arguments.data.absolute()), "augment": True}, "baseline": False}
-    spec["distill"] = distill | {"temperature": 4, "alpha": 0.9, "features": 0, "labels_overrule": False}
     if arguments.case == "photos":
+        spec["distill"] = distill
         spec["data"]["image_size"] = 224
         spec["teacher"] = {"model": "timm:resnet50.a1_in1k", "image_size": 224}
         return spec | {"student": {"model": "timm:mobilenetv3_small_100.lamb_in1k"}}
+    spec["distill"] = distill | {"temperature": 4, "alpha": 0.9, "features": 0, "labels_overrule": False}
     spec["teacher"] = {"model": "cifar_resnet56", "weights": str(arguments.teacher.absolute()), "image_size": 32}
     spec["teacher"] |= CIFAR
     return spec | {"student": {"model": f"cifar_{arguments.case}"}}
@@ -71,17 +73,21 @@ def main():
     parser.add_argument("case", choices=RECIPES)
     parser.add_argument("data", type=Path)
     parser.add_argument("--teacher", type=Path)
+    parser.add_argument("--whole", action="store_true")
     arguments = parser.parse_args()
-    recipe, same_recipe = RECIPES[arguments.case], arguments.case != "resnet8"
+    recipe, same_epochs = RECIPES[arguments.case], arguments.case != "resnet8"
+    distill = {"photos": {"epochs": recipe["epochs"]}, "resnet20": recipe, "resnet8": {"epochs": 3}}[arguments.case]
     with tempfile.TemporaryDirectory() as scratch:
         first = Path(scratch, "first")
-        ours = own(spec_for(arguments, recipe if same_recipe else {"epochs": 3}), first)
-        peer, memory = torchdistill(first, "sample" if same_recipe else "train", json.dumps(recipe))
+        ours = own(spec_for(arguments, distill), first)
+        is_whole = arguments.whole or not same_epochs
+        peer, memory = torchdistill(first, "train" if is_whole else "sample", json.dumps(recipe))
         print(f"torchdistill, sampled images/s: {peer['rates']}; {memory:.2f} GB")
-        if same_recipe:
-            print(f"same-recipe ratio: {ours['rate'] / max(peer['rates'].values()):.2f}x")
+        if is_whole:
+            print(f"torchdistill, in full: {peer['seconds']:.0f} s, {accuracies(peer)}")
+        if same_epochs:
+            print(f"ratio of the rates: {ours['rate'] / max(peer['rates'].values()):.2f}x")
             return
-        print(f"torchdistill, in full: {peer['seconds']:.0f} s, {accuracies(peer)}")
         for epochs in (4, 5, 6, 8):
             if ours["val"] < peer["val"]:
                 ours = own(spec_for(arguments, {"epochs": epochs}), Path(scratch, str(epochs)))

@@ -52,7 +52,7 @@ def make_box(job, recipe, workers):
     student = build(blueprint, job, pretrained)
     student.scale, student.shift = teacher.scale, teacher.shift
     if pretrained:
-        layers.freeze_stem(student)  # as kdpipe does
+        layers.freeze_stem(student)  # which spares it a third of a step
     for network in (teacher, student):
         network.to(DEVICE).use_channels_last()
     ends = {"path": ".", "io": "output"}

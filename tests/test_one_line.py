@@ -150,3 +150,30 @@ def test_a_teacher_that_misses_a_rare_flaw_is_given_up_and_the_baseline_is_not_t
     alone = small.run(spec, overrides=short | {"baseline": False}, until="distill", force=["distill"])
     assert "history" in facts_of(tmp_path, alone, "distill")
     assert (built(tmp_path, alone, "distill") / "model.safetensors").read_bytes() == baseline
+
+
+def test_only_the_last_stage_learns_from_photos_unless_the_spec_states_a_rate(small, hub, tmp_path):
+    photos(tmp_path / "photos", 6, side=72)
+    spec, published = one_line(tmp_path, augment=True, image_size=128), load_file(weights_file(hub / "hub", STUDENT))
+
+    def changed(**distill):
+        short = {"distill": {"method": "labels", "epochs": 1, **distill}}
+        trained = load_file(
+            built(tmp_path, small.run(spec, overrides=short, until="distill"), "distill") / "model.safetensors"
+        )
+        return {name for name in published if not np.array_equal(trained[name], published[name])}
+
+    by_default, with_a_rate = changed(), changed(lr=0.001)
+    assert "conv_head.weight" in by_default < with_a_rate
+    assert not any("running" in name or name.startswith("blocks.2") for name in by_default)
+    assert any("running" in name and name.startswith("blocks.2") for name in with_a_rate)
+
+
+def test_few_images_get_float_unless_a_gate_needs_int8_and_are_not_ranked_against_a_split(small, tmp_path):
+    photos(tmp_path / "photos", 8)
+    short = SHORT | {"distill.epochs": 2, "baseline": False, "export.max_int8_loss": 1, "gates.max_size_mb": 50}
+    folded = small.run(one_line(tmp_path), overrides=short | {"name": "folded"})
+    assert folded.details["precision"] == "float" and "too few" in folded.details["why"]
+    split = small.run(one_line(tmp_path), overrides=short | {"name": "split", "distill.method": "kd"})
+    compared = kdpipe.compare([each.report.parent for each in (folded, split)], out=tmp_path / "compared")
+    assert len(compared["groups"]) == 2 and not compared["recommended"]

@@ -165,8 +165,10 @@ class Run:
             if isinstance(data, DataSettings)
             else None
         )
+        if images and (folds := self.remarks.recipe.get("folds")):
+            images["folds"] = folds
         stated = spec.model_dump(exclude={"name", "seed", "schema_file"}, warnings=False)
-        settings = digest_of([stated, spec.method, images, sorted(self.files.paths)])
+        settings = digest_of([stated, spec.method, spec.leaves_method_open, images, sorted(self.files.paths)])
         return {"settings": settings[:24], "data": digest_of(images)[:24], "seed": spec.seed, "choice": choice}
 
 

@@ -70,7 +70,8 @@ def build(blueprint: Blueprint, job: Job, pretrained: bool) -> nn.Module:
     with _fetching(f"the pretrained weights of {blueprint.model}") if downloads else contextlib.nullcontext():
         model = builder(name, blueprint, pretrained)
     if pretrained and blueprint.published not in ("", *map(file_digest, _cached(blueprint.model)[:1])):
-        raise KdpipeError(f"The published weights of {blueprint.model} have changed. To use them, add --force resolve.")
+        stage = "resolve_teacher" if library == "hf" else "resolve"
+        raise KdpipeError(f"The published weights of {blueprint.model} have changed. To use them, add --force {stage}.")
     return model
 
 
@@ -120,8 +121,8 @@ def _fetching(what: str) -> Iterator[None]:
             raise InputError(f"The hub does not offer {what}. Check the name, and your access. {reason}") from error
         if _is_network_error(error):
             raise KdpipeError(
-                f"Could not download {what}. Check the connection and run again, or give teacher.weights and a "
-                f"student that is not pretrained. {reason}"
+                f"Could not download {what}. Check the connection and run again, or set teacher.model and "
+                f"student.model to models that are on this machine. {reason}"
             ) from error
         raise KdpipeError(
             f"Could not load {what}. If the downloaded file is damaged, delete it from the library's cache. {reason}"

@@ -34,7 +34,11 @@ def _may_have_rare_detail(asked: Augment, data: DataFacts) -> bool:
     return not asked.crop and len(data.classes) <= FEW_CLASSES and is_unbalanced(data.counts["train"])
 
 
-def needs_evidence(asked: Augment, data: DataFacts) -> bool:
+def needs_evidence(spec: Spec, data: DataFacts, pretrained: bool) -> bool:
+    """Besides the augmentation, it shows what the default teachers and a pretrained student are up against."""
+    asked, is_open = spec.data.augment, spec.leaves_teacher_open and spec.leaves_method_open
+    if is_open and pretrained and max(data.sizes.median) > TINY_SIDE:
+        return True
     return asked.crop is None or asked.flips is None or _may_have_rare_detail(asked, data)
 
 

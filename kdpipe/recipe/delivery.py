@@ -20,15 +20,17 @@ def searches_int8(spec: Spec, data: LabelledFacts) -> bool:
     return bool(is_needed) or "val" not in data.crossed
 
 
-def choose(files: dict[str, FileFacts], int8: Int8Search | None, wanted: bool | str, gates: Gates) -> tuple[str, str]:
-    """The precision to deliver, and why. Only validation scores count here."""
+def choose(
+    files: dict[str, FileFacts], int8: Int8Search | None, wanted: bool | str, gates: Gates, held_out: bool = True
+) -> tuple[str, str]:
+    """The precision to deliver, and why. Only validation scores count, and without `held_out` they show little."""
     if "fp16" in files:
         return "fp16", "export.fp16 asks for half precision."
     if int8 is None:
         return "float", _TOO_FEW if wanted else "export.int8 is false."
     if "int8" not in files:
         return "float", f"The student cannot be quantised: {int8.error}"
-    loss = f"int8 loses {100 * max(0, int8.loss):.1f} points on validation images"
+    loss = f"int8 loses {100 * max(0, int8.loss):.1f} points on {'validation' if held_out else 'training'} images"
     if wanted is True:
         return "int8", f"export.int8 asks for it; {loss}{'' if int8.accurate else ', which is more than allowed'}."
     if not int8.accurate:
@@ -41,6 +43,8 @@ def choose(files: dict[str, FileFacts], int8: Int8Search | None, wanted: bool | 
     before, after = full.latency.p50, small.latency.p50
     times = f"{after:.2f} ms against {before:.2f} ms"
     needed = gates.max_latency_ms and after <= gates.max_latency_ms < before
+    if not (needed or held_out):
+        return "float", _TOO_FEW
     if needed or (before >= _LEAST_SPEED_UP * after and before - after >= _LEAST_SAVING_MS):
         return "int8", f"It is faster than the float file ({times}), and {loss}."
     return "float", f"int8 is accurate enough, but not clearly faster ({times})."

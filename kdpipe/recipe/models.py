@@ -23,14 +23,14 @@ def teacher_model(teacher: Teacher) -> str:
 
 
 def second_teacher(
-    spec: Spec, hardware: Hardware, data: DataFacts, images: int, evidence: AugmentFacts | None, subtle: bool
+    spec: Spec, hardware: Hardware, data: DataFacts, images: int, evidence: AugmentFacts | None, has_details: bool
 ) -> Teacher | None:
     """SigLIP joins the default teacher where there is time for its pass, and room for it to help."""
     effort = EFFORTS[spec.effort]
     if not (effort.second_side and spec.leaves_teacher_open and spec.leaves_method_open) or spec.distill.views:
         return None
     # General features say little about subtle differences, and tiny images show it nothing that ConvNeXt misses.
-    if subtle or max(data.sizes.median) <= TINY_SIDE or images > _MOST_SECOND_PASSES * speed(hardware):
+    if has_details or max(data.sizes.median) <= TINY_SIDE or images > _MOST_SECOND_PASSES * speed(hardware):
         return None
     # The slower its pass, the more a quick model must get wrong.
     mistakes = 1 - evidence.balanced_accuracy + evidence.error if evidence else 1
@@ -46,7 +46,7 @@ def delivered_size(spec: Spec, size: list[int], augmentation: Augmentation, data
     return [side + _ENLARGEMENT for side in size] if is_open and is_cropped else None
 
 
-def freezes_lower(spec: Spec, student: ModelFacts, pretrained: bool, sees_details: bool) -> bool:
+def freezes_lower(spec: Spec, student: ModelFacts, pretrained: bool, has_details: bool) -> bool:
     """Whether only the student's last stage learns, which is quicker and, from few photos, far more accurate.
 
     The lower layers must still learn to see fine details, or images far smaller than those of their pretraining.
@@ -55,7 +55,7 @@ def freezes_lower(spec: Spec, student: ModelFacts, pretrained: bool, sees_detail
     is_plain = spec.method in ("kd", ON_LABELS) and not (spec.init or spec.distill.add)
     is_open = is_plain and not (spec.distill.lr or spec.distill.optimizer)
     is_suited = pretrained and student.convolutional and min(student.blueprint.size) >= _LEAST_PHOTO_SIDE
-    return is_open and is_suited and not sees_details
+    return is_open and is_suited and not has_details
 
 
 def student_model(spec: Spec) -> str:

@@ -21,8 +21,8 @@ _SURE_RECALL = 0.95
 
 def _is_deep_and_fresh(spec: Spec) -> bool:
     """Whether the recipe is to teach a student of many layers that starts from nothing."""
-    model, tunes_method = spec.student.model, spec.distill.model_fields_set & SETTINGS.keys()
-    if not model or model == "auto" or tunes_method or not spec.leaves_method_open:
+    model = spec.student.model or EFFORTS[spec.effort].student
+    if model == "auto" or spec.distill.model_fields_set & SETTINGS.keys() or not spec.leaves_method_open:
         return False
     return (not is_published(model) or spec.student.pretrained is False) and family(model) in (None, "resnet")
 

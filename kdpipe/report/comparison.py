@@ -97,7 +97,7 @@ def compare(results: Sequence[Json], unfinished: Sequence[str] = ()) -> Json:
             "of those that meet every gate there."
         )
         if not best["passed"]:
-            notes.append("It missed a gate on the test images, which take no part in the choice.")
+            notes.append("It missed a gate on the test images.")
     else:
         notes.append("None meets every gate on validation images with every seed, so none is recommended.")
     if older := [result["name"] for result in results if _lacks_validation_recall(result["details"])]:

@@ -56,7 +56,8 @@ def _missed(gate: Gate, data: LabelledFacts) -> str:
         f"and it must reach {gate.limit:.1%}. Check distill.lr and distill.epochs."
     )
     if not data.is_generated and count < _FEW_IMAGES:
-        said += " A good student can also miss on so few images: give more in data.val, or raise data.val_fraction."
+        more = "add more" if data.folds else "give more in data.val, or raise data.val_fraction"
+        said += f" A good student can also miss on so few images: {more}."
     return said
 
 
@@ -67,6 +68,8 @@ def scored_by_folds(crossing: CrossValidation, precision: str) -> str:
         f"{', '.join(figures[split] for split in figures if split in crossing.splits)} are cross-validated: they come "
         f"from {crossing.folds} students that were trained the same way, each without the images that it scores."
     )
+    if len(crossing.splits) == len(figures):
+        said += " The same answers also guided the run's few choices, so they may flatter a little."
     return said if precision == "float" else f"{said} Those students ran in float, not in {precision}."
 
 

@@ -299,7 +299,7 @@ class Spec(Sweepable):
     """Runs by default when the teacher's classes are not the data's; false forbids it."""
     student: Student = Student()
     init: Init | None = None
-    """Stage one. The default recipe has none."""
+    """Stage one. By default, only a deep student without pretrained weights has one."""
     distill: Distill = Distill()
     baseline: bool = True
     """Also train the same student on labels alone."""

@@ -33,7 +33,7 @@ AUGMENT = StageKind("augment:weigh", ("augment",), AugmentSettings, OnData, Augm
 
 def plan(planning: Planning, hardware: Hardware, data: Stage[DataFacts], student: Model) -> Steps[AugmentFacts | None]:
     """Later keys hold only what it decides, so students whose trials agree share a teacher."""
-    if not needs_evidence(planning.spec.data.augment, data.facts):
+    if not needs_evidence(planning.spec, data.facts, student.pretrained):
         return None
     blueprint, flops = pretrained_probe(student.facts, data.facts) if student.pretrained else probe_network(data.facts)
     learner = Learner(flops, convolutional=True, pretrained=student.pretrained)

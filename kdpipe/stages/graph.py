@@ -45,18 +45,18 @@ def _with_data(planning: Planning, goal: Objective) -> Steps[delivery.Trained]:
     subtle = is_subtle(facts, evidence, models.student.pretrained)
     used, rare_detail = augmentation(asked, evidence, subtle), has_rare_detail(asked, facts, evidence)
     yield augment.in_words(asked, used, evidence, rare_detail)
-    student_size = models.student.facts.blueprint.size
+    student_size, has_details = models.student.facts.blueprint.size, subtle or rare_detail
     if size := delivered_size(spec, student_size, used, facts):
         yield Remarks(recipe={"student": f"; delivered for {size[0]} x {size[1]} px"})
     frames = yield from data.plan_frames(planning, images.main, size or student_size, facts.shape[2])
-    if second := second_teacher(spec, hardware, facts, images.teachable, evidence, subtle or rare_detail):
+    if second := second_teacher(spec, hardware, facts, images.teachable, evidence, has_details):
         model = yield from resolve.plan_second_teacher(planning, second, facts)
         goal, models = (
             replace(goal, teachers=[*goal.teachers, second]),
             replace(models, teachers=[*models.teachers, model]),
         )
         images = replace(images, of_teachers=[images.main] * 2)
-    if frozen := freezes_lower(spec, models.student.facts, models.student.pretrained, subtle or rare_detail):
+    if frozen := freezes_lower(spec, models.student.facts, models.student.pretrained, has_details):
         yield Remarks(recipe={"student": "; only its last stage learns"})
     setup = Setup(planning, hardware, goal, images, models, frames, used, rare_detail, size, frozen)
     teachers = yield from teacher.plan(setup)

@@ -52,7 +52,7 @@ class TeacherFacts(TrialFacts):
 
 HARDWARE = StageKind("resolve:machine", ("hardware",), Nothing, Nothing, Hardware, quick=True)
 RESOLVE = StageKind("resolve:models", ("resolve",), ResolveSettings, Nothing, ResolveFacts, revision=3, quick=True)
-ONE_MORE = StageKind("resolve:teacher", ("resolve_teacher",), TeacherSettings, Nothing, TeacherFacts, quick=True)
+RESOLVE_TEACHER = StageKind("resolve:teacher", ("resolve_teacher",), TeacherSettings, Nothing, TeacherFacts, quick=True)
 
 
 def plan_hardware(planning: Planning) -> Steps[Hardware]:
@@ -94,7 +94,7 @@ def plan(planning: Planning, objective: Objective, datasets: Datasets) -> Steps[
 def plan_second_teacher(planning: Planning, asked: Teacher, data: DataFacts) -> Steps[Model]:
     assert asked.model and asked.image_size
     settings = TeacherSettings(_teacher(planning, asked, asked.image_size, data))
-    facts = yield from plan_trial(planning, ONE_MORE, settings, stage_names("resolve_teacher"))
+    facts = yield from plan_trial(planning, RESOLVE_TEACHER, settings, stage_names("resolve_teacher"))
     model = Model(asked.model, facts.model, pretrained=True)
     yield Remarks(recipe={numbered("teacher", 1): model.in_words(asked.origin)})
     return model

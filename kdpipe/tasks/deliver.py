@@ -46,7 +46,7 @@ def bundle(job: Job[BundleSettings, BundleInputs]) -> BundleFacts:
     int8 = inputs.quantize.facts.search if inputs.quantize else None
     files = {name: stage.facts.files[name] for name, stage in stages.items()}
     files = {name: replace(file, latency=timed.latency_ms.get(file.architecture)) for name, file in files.items()}
-    chosen, why = choose(files, int8, settings.int8, settings.gates)
+    chosen, why = choose(files, int8, settings.int8, settings.gates, held_out="val" not in data.crossed)
     if inputs.export.facts.packed:
         why = "Its low-precision weights are packed in the file, and become floats when it is loaded."
     offered = {"student.onnx": chosen} | {

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from kdpipe.data.batch import Batch
+from kdpipe.data.folds import NO_FOLD
 from kdpipe.data.images import Images
 from kdpipe.errors import InputError, some
 from kdpipe.facts.training import NetworkFacts
@@ -71,7 +72,7 @@ def _new_head(job: Job[FinetuneSettings, OnTeacher], network: Network, machine: 
     frozen = FrozenTeacher(network, job.settings.model, machine, train, len(train), job)
     features = store_outputs(job, frames_file(folder), frozen.fastest, network, train, "training images")
     if "val" in data.crossed:
-        np.save(folder / "val.npy", val_features := features[train.folds >= 0])
+        np.save(folder / "val.npy", val_features := features[train.folds != NO_FOLD])
     else:
         val_features = store_outputs(job, folder / "val.npy", frozen.fastest, network, val, "validation images")
     if not data.folds:

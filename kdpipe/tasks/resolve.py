@@ -36,8 +36,8 @@ from kdpipe.specs.user_code import Read
 from kdpipe.stages.objective import METHOD, UserMethod, UserMethodFacts
 from kdpipe.stages.resolve import (
     HARDWARE,
-    ONE_MORE,
     RESOLVE,
+    RESOLVE_TEACHER,
     ResolveFacts,
     ResolveSettings,
     TeacherFacts,
@@ -107,7 +107,7 @@ def models(job: Job[ResolveSettings, Nothing]) -> ResolveFacts:
     )
 
 
-@implements(ONE_MORE)
+@implements(RESOLVE_TEACHER)
 def teacher(job: Job[TeacherSettings, Nothing]) -> TeacherFacts:
     found = settle("second teacher", job.settings.request, job)
     return TeacherFacts(

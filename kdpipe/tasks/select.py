@@ -38,7 +38,7 @@ def better(job: Job[Nothing, Rivals]) -> NetworkFacts:
     note = (
         f"The labels alone did clearly better than distilling on validation images: {won.top1:.1%} against "
         f"{lost.top1:.1%}, or {won.balanced_accuracy:.1%} against {lost.balanced_accuracy:.1%} balanced. So the "
-        'baseline is delivered. To get the distilled student, set distill.method to "kd".'
+        "baseline is delivered. A spec that sets distill.method trains that method's student, and always delivers it."
     )
     return replace(copy(inputs.baseline, job.out), notes=[note])
 

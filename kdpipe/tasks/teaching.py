@@ -29,7 +29,7 @@ def teaching(
     before_relu: bool = False,
     fold: int | None = None,
 ) -> Teaching:
-    """With `fold`, the teachers know none of its labels."""
+    """With `fold`, the teachers' heads were fitted without its images."""
     models = settings.workload.teachers
     answers = [_member(job, settings, inputs, position, machine, before_relu, fold) for position in range(len(models))]
 

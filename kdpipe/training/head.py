@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from kdpipe.data.folds import NO_FOLD
 from kdpipe.job import Array
 from kdpipe.labels.single import KIND
 
@@ -39,8 +40,8 @@ def fit_heads_by_fold(features: Array, labels: Array, folds: Array, classes: int
     logits = np.zeros((len(_SHRINKAGES), len(labels), classes), np.float32)
     for fold, heads in enumerate(without):
         logits[:, folds == fold] = [head.logits(features[folds == fold]) for head in heads]
-    logits = logits[:, folds >= 0]
-    best, temperature = _likeliest(list(logits), labels[folds >= 0])
+    logits = logits[:, folds != NO_FOLD]
+    best, temperature = _likeliest(list(logits), labels[folds != NO_FOLD])
     whole, *others = (
         heads[best].softened(temperature) for heads in (_discriminants([features], labels, classes), *without)
     )
