@@ -14,10 +14,14 @@ def formats(spec: Spec) -> list[str]:
     return ["float", "fp16"] if spec.export.fp16 else ["float"]
 
 
+def needs_int8(spec: Spec) -> bool:
+    """Whether the spec asks for it, or may depend on it."""
+    return bool(spec.export.int8 is True or spec.gates.max_size_mb or spec.gates.max_latency_ms)
+
+
 def searches_int8(spec: Spec, data: LabelledFacts) -> bool:
     """Without validation images that are new to the student, only if the spec has a use for int8."""
-    is_needed = spec.export.int8 is True or spec.gates.max_size_mb or spec.gates.max_latency_ms
-    return bool(is_needed) or "val" not in data.crossed
+    return needs_int8(spec) or "val" not in data.crossed
 
 
 def choose(

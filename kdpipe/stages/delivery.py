@@ -21,7 +21,7 @@ from kdpipe.facts.models import Blueprint
 from kdpipe.facts.training import NetworkFacts, Scores
 from kdpipe.pipeline.stage import AnyStage, Facts, Inputs, Settings, Stage, StageKind
 from kdpipe.planning.context import Models, Planning, Remarks, Steps
-from kdpipe.recipe.delivery import formats
+from kdpipe.recipe.delivery import formats, needs_int8
 from kdpipe.record import UNHASHED, Built, Nothing, Record
 from kdpipe.specs.catalog import architecture, family
 from kdpipe.specs.model import Gates
@@ -93,6 +93,8 @@ class QuantizeSettings(Record):
     augmentation: Augmentation | Nothing
     size: list[int]
     flops: int
+    thorough: bool
+    """Whether slow steps are tried even where they promise little."""
 
 
 class QuantizeInputs(Record):
@@ -191,7 +193,12 @@ def plan(planning: Planning, trained: Trained) -> Steps[None]:
     quantized = None
     if export.int8 and trained.searches_int8 and not (export.fp16 or packed):
         search = QuantizeSettings(
-            export.max_int8_loss, export.int8 is True, trained.augmentation or Nothing(), size, student.flops
+            export.max_int8_loss,
+            export.int8 is True,
+            trained.augmentation or Nothing(),
+            size,
+            student.flops,
+            needs_int8(spec),
         )
         yield (quantized := stage(QUANTIZE, search, QuantizeInputs(data, frames, exported, trained.unlabeled), 20_000))
     yield (latency := stage(LATENCY, timing_conditions(), LatencyInputs(exported, quantized, trained.teachers), 5_000))

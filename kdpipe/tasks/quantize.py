@@ -98,13 +98,15 @@ class Search:
                 yield
             # Layers in float slow the file down, so they must earn their place.
             damaged = self._best() if self._best().divergence < 0.75 * start.divergence else start
-            thorough = int(np.clip(_REPAIR_FLOPS / self.settings.flops, *_REPAIR_IMAGES))
-            for count in (_BRIEF_REPAIR_IMAGES, thorough):
-                name = f"{damaged.recipe}, repaired by distillation on {count} views"
-                self._try(name, partial(self._repaired, damaged, count))
+            self._try_repair(damaged, _BRIEF_REPAIR_IMAGES)
+            yield
+            # A long repair about halves what a brief one has left.
+            if self.settings.thorough or self.settings.max_loss < self._best().loss <= 2 * self.settings.max_loss:
+                self._try_repair(damaged, int(np.clip(_REPAIR_FLOPS / self.settings.flops, *_REPAIR_IMAGES)))
                 yield
-        self._try_recipes(replace(recipe, signed=False))  # on x86, slower than float
-        yield
+        if self.settings.thorough:
+            self._try_recipes(replace(recipe, signed=False))  # on x86, slower than float
+            yield
 
     def _is_accurate(self, trial: Int8Trial) -> bool:
         return bool(trial.loss <= self.settings.max_loss)
@@ -163,6 +165,9 @@ class Search:
         for recipe in recipes:
             self.recipes[str(recipe)] = recipe
             self._try(str(recipe), partial(quantizer.for_delivery, self._simplified, feeds, recipe, self.job.scratch))
+
+    def _try_repair(self, trial: Int8Trial, images: int) -> None:
+        self._try(f"{trial.recipe}, repaired by distillation on {images} views", partial(self._repaired, trial, images))
 
     def _repaired(self, trial: Int8Trial, images: int) -> bytes:
         method = Repair(self._content(trial), self._simplified, self.settings.size, self.train.channels)

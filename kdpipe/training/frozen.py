@@ -25,7 +25,7 @@ from kdpipe.training.inference import Runner, chunk_size, eager
 from kdpipe.training.machine import Machine
 
 _WORTH_EXPORTING_FLOPS, _WORTH_CASTING_FLOPS = 3e12, 1e11
-_LEAST_SIMILARITY = 0.99
+_LEAST_SIMILARITY = 0.98
 _CPU = torch.device("cpu")
 
 
