@@ -28,7 +28,7 @@ TIMED_FACTS = re.compile(r"latency_ms\.\w+")
 # These settings say which machine did the timing. A key that holds them is pinned without them.
 MACHINE_SETTINGS = {"processor", "onnxruntime"}
 # The next stages' keys hold what matters of these stages' facts, so their fields' names are free.
-PINNED_BY_VALUES = ("resolve", "augment")
+PINNED_BY_VALUES = ("resolve", "resolve_teacher", "augment")
 
 TOLERANCE, LEAST_DIFFERENCE = 1e-3, 1e-5
 # A last bit that differs in a float can move an integer by a whole step, and the shortest data-free run has 120 rounds.

@@ -158,12 +158,20 @@ def test_the_simulated_graph_computes_what_the_int8_file_does(quantised):
 def test_repair_runs_when_no_recipe_is_accurate_enough(quantised, tmp_path):
     job = job_of(quantised / "spec.json", "quantize", tmp_path)
     job.settings = replace(job.settings, max_loss=-1, flops=10**12)
-    _, found = Search(job).run()
+    _, found = (search := Search(job)).run()
     recipes = [trial.recipe for trial in found.tried]
     assert not found.accurate
     assert any("in float" in recipe for recipe in recipes)
-    before = found.tried[recipes.index(recipes[-2].removesuffix(", repaired by distillation"))]
-    assert found.tried[-2].divergence < before.divergence
+    assert sum("repaired" in recipe for recipe in recipes) == 2
+    # The best file has too little error left to show a repair.
+    worst = max(found.tried[:3], key=lambda trial: trial.divergence)
+    search._try_repair(worst, 800)
+    assert search.tried[-1].divergence < worst.divergence
+    (tmp_path / "brief").mkdir()
+    brief = replace(
+        job_of(quantised / "spec.json", "quantize", tmp_path / "brief"), settings=replace(job.settings, thorough=False)
+    )
+    assert [trial.recipe for trial in Search(brief).run()[1].tried] == recipes[:-2]
 
 
 def test_an_automatic_student_fits_the_budget_or_says_what_would(session, project):

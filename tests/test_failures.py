@@ -54,7 +54,7 @@ def test_a_failed_download_gives_one_message(project):
     with HTTPServer(("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=project / "empty")) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
         hub = {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HOME": str(project / "hub")}
-        done = command("run", "spec.json", "--json", cwd=project, env=hub)
+        done = command("run", "spec.json", "--json", cwd=project, env=hub | {"HF_HUB_ETAG_TIMEOUT": "10"})
         server.shutdown()
     result = json.loads(done.stdout)
     assert (done.returncode, result["status"]) == (1, "failed")

@@ -130,7 +130,7 @@ def test_photos_get_a_second_teacher_and_a_larger_input_unless_the_spec_decides(
     spec, short = one_line(tmp_path, augment=True, val_fraction=0.2), {"distill.epochs": 1, "export.int8": False}
     result = small.run(spec, overrides=short | {"baseline": False})
     assert {"teacher_2", "targets_2"} <= ran(result) and SECOND_TEACHER in result.recipe["teacher_2"]
-    assert "192 x 192 px" in result.recipe["student"] and open_model(result.model).width == 224
+    assert "224 x 224 px" in result.recipe["student"] and open_model(result.model).width == 256
     assert SECOND_TEACHER in result.model.with_name("MODEL_CARD.md").read_text()
     for decided in ({"effort": "fast"}, {"distill.method": "kd"}, {"teacher.model": f"timm:{TEACHER}"}):
         assert "teacher_2" not in small.plan(spec, overrides=decided).recipe

@@ -42,14 +42,14 @@ def test_two_views_in_a_row_show_both_sides(side):
 def test_an_epoch_shows_each_image_once_and_rare_classes_more_often(finished):
     images = Images(stage_folder(finished, "data"), "train")
 
-    def epoch(rows, backdrops=False):
-        feed = Feed(images, EVERYTHING, len(rows), 0, CPU, rows=rows, backdrops=backdrops)
+    def epoch(rows, balance=1.0):
+        feed = Feed(images, EVERYTHING, len(rows), 0, CPU, rows=rows, balance=balance)
         return feed.batch(3, 0).rows
 
     assert sorted(epoch(np.arange(len(images)))) == list(range(len(images)))
     uneven = np.concatenate([np.flatnonzero(images.labels == 0)[:30], np.flatnonzero(images.labels == 1)[:3]])
-    assert 4 <= (images.labels[epoch(uneven)] == 1).sum() <= 7
-    assert 14 <= (images.labels[epoch(uneven, backdrops=True)] == 1).sum() <= 19
+    assert 4 <= (images.labels[epoch(uneven, 0.3)] == 1).sum() <= 7
+    assert 14 <= (images.labels[epoch(uneven)] == 1).sum() <= 19
 
 
 def test_the_commonest_class_shows_through_a_backdrop(finished):
