@@ -2,12 +2,18 @@
 
 import numpy as np
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy.stats import binom
+from torch import nn
 
 from kdpipe.data.folds import NO_FOLD, deal
+from kdpipe.data.images import INDEX, Images
+from kdpipe.facts.models import Blueprint
 from kdpipe.labels.single import KIND
+from kdpipe.models.network import Network
+from kdpipe.training.evidence import weigh
 
 
 def answers(right, wrong):
@@ -48,3 +54,25 @@ def test_a_lead_of_a_few_images_decides_nothing(won, lost, clear):
     first = np.concatenate([answers(won, lost), answers(80, 0)])
     second = np.concatenate([answers(0, won), answers(lost + 80, 0)])
     assert KIND.is_clearly_better(first, second, np.zeros(len(first), int), np.ones(len(first))) == clear
+
+
+class DotFinder(nn.Module):
+    """Sees a white dot, and is surer of one that a crop has enlarged."""
+
+    def forward(self, images):
+        area = (images > 0.5).flatten(1).sum(1).float()
+        return torch.stack([torch.full_like(area, 3), area / 4], 1)
+
+
+@pytest.mark.parametrize(("reach", "safe"), [(44, False), (4, True)])
+def test_crops_are_refused_if_they_cut_off_a_rare_dot_that_they_otherwise_enlarge(tmp_path, reach, safe):
+    labels = (np.arange(60) < 8).astype(int)
+    records = np.zeros(len(labels), [("pixels", "u1", (96, 96, 1))])
+    for row, corner in enumerate([(-1, 1), (1, 1), (0, -1), (1, 0), (0, 0), (0, 0), (0, 0), (-1, 0)]):
+        top, left = 46 + reach * np.array(corner)
+        records["pixels"][row, top : top + 4, left : left + 4] = 255
+    np.save(tmp_path / "images.npy", records)
+    np.save(tmp_path / "index.npy", np.rec.fromarrays([np.arange(60), labels, np.ones(60)], dtype=INDEX))
+    network, val = Network(DotFinder(), Blueprint("dots", 2, 1, [96, 96], [0.0], [1.0])), Images(tmp_path, "val")
+    assert weigh(network, val, rare=[1]).crop.safe == safe
+    assert weigh(network, val, rare=[]).crop.safe, "the gains hide the losses"

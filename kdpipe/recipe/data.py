@@ -11,8 +11,13 @@ _PHOTO_SIDE = 224
 _FEW_IMAGES, _FOLDS = 500, 3
 
 
+def rare_classes(counts: list[int]) -> list[int]:
+    most = max(counts, default=0)
+    return [number for number, count in enumerate(counts) if 0 < 4 * count <= most]
+
+
 def is_unbalanced(counts: list[int]) -> bool:
-    return any(counts) and max(counts) >= 4 * min(filter(None, counts))
+    return bool(rare_classes(counts))
 
 
 def largest_size(spec: Spec) -> list[int]:

@@ -28,7 +28,7 @@ class AugmentSettings(Record):
     schedule: Schedule
 
 
-AUGMENT = StageKind("augment:weigh", ("augment",), AugmentSettings, OnData, AugmentFacts, revision=3, quick=True)
+AUGMENT = StageKind("augment:weigh", ("augment",), AugmentSettings, OnData, AugmentFacts, revision=4, quick=True)
 
 
 def plan(planning: Planning, hardware: Hardware, data: Stage[DataFacts], student: Model) -> Steps[AugmentFacts | None]:

@@ -9,6 +9,7 @@ from kdpipe.methods.base import Teaching
 from kdpipe.methods.labels import UNSMOOTHED, Labels
 from kdpipe.models import layers
 from kdpipe.models.build import build
+from kdpipe.recipe.data import rare_classes
 from kdpipe.stages.augment import AUGMENT, AugmentSettings
 from kdpipe.stages.data import OnData
 from kdpipe.tasks import implements
@@ -28,4 +29,4 @@ def weigh(job: Job[AugmentSettings, OnData]) -> AugmentFacts:
     feed = Feed(train, PLAIN, settings.schedule.batch_size, 0, machine.device, rows=train.sample(settings.images))
     Trainer(Labels(network, Teaching(), UNSMOOTHED), feed, settings.schedule, machine, job).run()
     with machine.autocast():
-        return evidence.weigh(network, val)
+        return evidence.weigh(network, val, rare_classes(job.inputs.data.facts.counts["train"]))

@@ -21,11 +21,13 @@ from kdpipe.recipe.teaching import clear_of_chance
 from kdpipe.training.inference import logits_of
 
 _IMAGES, _CROPS = 240, 2
+_RARE_IMAGES, _RARE_CROPS = 40, 8
 _ABOVE_CHANCE = 1.3
-_LEAST_KEPT_UPSIDE_DOWN = 0.9
+_LEAST_KEPT_UPSIDE_DOWN, _LEAST_KEPT_OF_RARE = 0.9, 0.65
 
 
-def weigh(network: Network, val: Images) -> AugmentFacts:
+def weigh(network: Network, val: Images, rare: list[int]) -> AugmentFacts:
+    """`rare` numbers the classes that have far fewer training images than the commonest."""
     rows = val.sample(_IMAGES)
     labels, plain = val.labels[rows], logits_of(network, val, rows)
     classes, scores, before = plain.shape[1], network.label_kind.scores(plain, labels), _confidence(plain, labels)
@@ -43,7 +45,11 @@ def weigh(network: Network, val: Images) -> AugmentFacts:
         return _confidence(logits_of(network, val, rows, augmentation, view, change), labels)
 
     cropped = np.mean([confidence(crop=True, view=view) for view in range(_CROPS)], axis=0)
-    crop = effect(cropped, classes > FEW_CLASSES or not _misses_classes(plain, labels))
+    harms_a_class = classes <= FEW_CLASSES and (
+        _misses_classes(plain, labels)
+        or _kept_of_rare(network, val.only(np.isin(val.labels, rare))) < _LEAST_KEPT_OF_RARE
+    )
+    crop = effect(cropped, not harms_a_class)
     horizontal, upside_down = (
         effect(confidence(lambda images: images.flip(3))),
         confidence(lambda images: images.flip(2)),
@@ -76,6 +82,19 @@ def _kept(before: Array, after: Array, labels: Array, classes: int) -> float:
     doubt = 0.4 if classes <= FEW_CLASSES else 1.0
     by_class = has[seen] / had[seen] + doubt / np.sqrt(had[seen])
     return float(min(by_class.min(), has[seen].sum() / had[seen].sum() + 0.4 / np.sqrt(had[seen].sum())))
+
+
+def _kept_of_rare(network: Network, images: Images) -> float:
+    """The share of their confidence that rare classes' images keep under crops, where a gain offsets no loss.
+
+    A crop that keeps a small flaw enlarges it, which would hide that other crops cut it off.
+    """
+    if not len(rows := images.sample(_RARE_IMAGES)):
+        return 1.0
+    labels, crops = images.labels[rows], Augmentation(crop=True)
+    before = _confidence(logits_of(network, images, rows), labels)
+    after = [_confidence(logits_of(network, images, rows, crops, view), labels) for view in range(_RARE_CROPS)]
+    return float(np.minimum(after, before).mean() / before.mean())
 
 
 def _surely_kept(before: Array, after: Array) -> float:
