@@ -46,16 +46,16 @@ def delivered_size(spec: Spec, size: list[int], augmentation: Augmentation, data
     return [side + _ENLARGEMENT for side in size] if is_open and is_cropped else None
 
 
-def freezes_lower(spec: Spec, student: ModelFacts, pretrained: bool) -> bool:
+def freezes_lower(spec: Spec, student: ModelFacts, pretrained: bool, rare_detail: bool) -> bool:
     """Whether only the student's last stage learns, which is quicker and, from few photos, far more accurate.
 
-    The lower layers must still learn to see images far smaller than those of their pretraining.
+    The lower layers must still learn to see a rare detail, or images far smaller than those of their pretraining.
     A rate that the spec states was meant for the whole network.
     """
     is_plain = spec.method in ("kd", ON_LABELS) and not (spec.init or spec.distill.add)
     is_open = is_plain and not (spec.distill.lr or spec.distill.optimizer)
     is_suited = pretrained and student.convolutional and min(student.blueprint.size) >= _LEAST_PHOTO_SIDE
-    return is_open and is_suited
+    return is_open and is_suited and not rare_detail
 
 
 def student_model(spec: Spec) -> str:

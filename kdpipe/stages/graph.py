@@ -56,7 +56,7 @@ def _with_data(planning: Planning, goal: Objective) -> Steps[delivery.Trained]:
             replace(models, teachers=[*models.teachers, model]),
         )
         images = replace(images, of_teachers=[images.main] * 2)
-    if frozen := freezes_lower(spec, models.student.facts, models.student.pretrained):
+    if frozen := freezes_lower(spec, models.student.facts, models.student.pretrained, rare_detail):
         yield Remarks(recipe={"student": "; only its last stage learns"})
     setup = Setup(planning, hardware, goal, images, models, frames, used, rare_detail, size, frozen)
     teachers = yield from teacher.plan(setup)
