@@ -1,11 +1,9 @@
 """A plain fine-tune in timm, without kdpipe: the yardstick of suite.py.
 
-    python benchmarks/plain.py LIST.json RATE [EPOCHS]
+    python benchmarks/plain.py LIST.json RATE
 
 LIST.json has [path, class number] pairs under "train", "val" and "test". It prints the seconds from its start to the
 last step, and its answers for the other two. It uses a GPU if there is one.
-
-With EPOCHS, it stops after that many of the 20. It prints only the seconds that all would take at the last one's pace.
 
 The recipe is AdamW with a warm-up and a cosine decay, random crops and flips, and label smoothing. It runs channels
 last in float32, which on a CPU is quicker for this network than bfloat16, whose depthwise gradients are slow.
@@ -41,7 +39,6 @@ class Photos(Dataset):
 
 def main():
     splits, rate = json.loads(Path(sys.argv[1]).read_text()), float(sys.argv[2])
-    timed_epochs = int(sys.argv[3]) if sys.argv[3:] else None
     torch.manual_seed(0)
     model = timm.create_model(MODEL, pretrained=True, num_classes=1 + max(label for _, label in splits["train"]))
     torch.nn.init.zeros_(model.get_classifier().weight)  # timm draws a few-class head far too large
@@ -52,19 +49,14 @@ def main():
     optimizer = torch.optim.AdamW(model.parameters(), rate, weight_decay=0.01, fused=True)
     steps = EPOCHS * len(loader)
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, rate, steps, pct_start=0.1, cycle_momentum=False)
-    started = psutil.Process().create_time()
-    for epoch in range(1, EPOCHS + 1):
-        epoch_started = time.time()
+    for _ in range(EPOCHS):
         for images, labels in loader:
             logits = model(images.to(DEVICE, memory_format=torch.channels_last))
             optimizer.zero_grad()
             torch.nn.functional.cross_entropy(logits, labels.to(DEVICE), label_smoothing=0.1).backward()
             optimizer.step()
             schedule.step()
-        if epoch == timed_epochs:
-            print(json.dumps({"seconds": time.time() - started + (EPOCHS - epoch) * (time.time() - epoch_started)}))
-            return
-    found = {"seconds": time.time() - started}
+    found = {"seconds": time.time() - psutil.Process().create_time()}
     model.eval()
     scoring = timm.data.create_transform(**timm.data.resolve_model_data_config(model, use_test_size=True))
     with torch.no_grad():
