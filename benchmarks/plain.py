@@ -11,6 +11,7 @@ It is scored at the larger size that timm recommends for testing, 256 px.
 """
 
 import json
+import random
 import sys
 import time
 from pathlib import Path
@@ -40,6 +41,7 @@ class Photos(Dataset):
 def main():
     splits, rate = json.loads(Path(sys.argv[1]).read_text()), float(sys.argv[2])
     torch.manual_seed(0)
+    random.seed(0)  # timm's crops draw from it
     model = timm.create_model(MODEL, pretrained=True, num_classes=1 + max(label for _, label in splits["train"]))
     torch.nn.init.zeros_(model.get_classifier().weight)  # timm draws a few-class head far too large
     model.to(DEVICE, memory_format=torch.channels_last).train()
