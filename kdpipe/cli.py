@@ -133,7 +133,7 @@ def gc(spec: str | None, store: str | None, delete: bool, unfinished: bool) -> N
     garbage = api.gc(store or spec or ".kdpipe", delete=delete, unfinished=unfinished)
     for item in garbage:
         print(f"{item.bytes / 1e6:9.1f} MB  {item.path}")
-    size = f"{len(garbage)} stages, {sum(item.bytes for item in garbage) / 1e6:.1f} MB"
+    size = f"{len(garbage)} items, {sum(item.bytes for item in garbage) / 1e6:.1f} MB"
     print("Nothing to delete." if not garbage else f"Deleted {size}." if delete else f"--delete would remove {size}.")
 
 

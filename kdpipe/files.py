@@ -13,6 +13,8 @@ from kdpipe.errors import KdpipeError
 Json = dict[str, Any]
 PathLike = str | os.PathLike[str]
 OUTPUT_LEDGER = ".kdpipe-written.json"
+CACHE_USES = "cache.txt"
+"""In a stage's folder: the files of the store's cache that it read."""
 TEMPORARY_SUFFIX = ".kdpipe-tmp"
 
 

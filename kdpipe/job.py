@@ -57,6 +57,8 @@ class Job(Generic[Settings_co, Inputs_co]):
     """The user's files, by the digest under which the settings name them."""
     slot: tuple[int, int] = (0, 1)
     """Which of how many processes that share this machine."""
+    cache: Path = Path()
+    """The store's folder for `cached_rows`."""
     progress: Callable[[str, int, int], None] = lambda label, done, total: None
     curves: Callable[[list[Epoch]], None] = lambda history: None
     team: Team = ALONE

@@ -118,7 +118,7 @@ def job_of(spec, name, folder):
 
 
 def bare_job(folder=Path(), **more):
-    return Job(folder, folder, None, None, **more)
+    return Job(folder, folder, None, None, cache=folder / "cache", **more)
 
 
 def saved_network(folder):

@@ -24,6 +24,7 @@ RECORD_AGAIN = "record again with `python tests/pins.py`"
 # Timings, the machine's names, digests of rounded numbers, and sizes that move with the exporter's version.
 UNSTEADY_FACTS = {"seconds", "p50", "p95", "quiet", "hardware", "host", "onnxruntime", "sha256", "checksums"}
 UNSTEADY_FACTS |= {"parity_gap", "size_mb"}
+UNPINNED_FILES = ("facts.json", "cache.txt")  # the second holds digests of numbers
 TIMED_FACTS = re.compile(r"latency_ms\.\w+")
 # These settings say which machine did the timing. A key that holds them is pinned without them.
 MACHINE_SETTINGS = {"processor", "onnxruntime"}
@@ -126,7 +127,7 @@ def pin_of(folder, pins):
     name = folder.name
     if steady != settings or any("~" in each for each in inputs.values()):
         name = f"{kind}~{hashlib.sha256(json.dumps(pin, sort_keys=True).encode()).hexdigest()[:24]}"
-    files = {file: summary_of_file(folder / file) for file in manifest["files"] if file != "facts.json"}
+    files = {file: summary_of_file(folder / file) for file in manifest["files"] if file not in UNPINNED_FILES}
     result = summary_of_facts(json.loads((folder / "facts.json").read_bytes()), kind) | flattened(files)
     return name, pin | {"result": result}
 

@@ -122,7 +122,9 @@ def test_auto_delivers_int8_only_when_it_is_accurate_and_of_use(int8_ms, accurat
         return FileFacts(**vars(scores), val=scores, size_mb=size_mb, architecture="", latency=Timing(ms, ms))
 
     files = {"float": file(8, 2), "int8": file(2, int8_ms)}
-    assert choose(files, Int8Search(accurate=accurate, loss=0.0), "auto", Gates(max_size_mb=size_gate))[0] == chosen
+    assert (
+        choose(files, Int8Search(accurate=accurate, loss=0.0), "auto", Gates(max_size_mb=size_gate), True)[0] == chosen
+    )
 
 
 @pytest.mark.parametrize("export", [{"opset": 13, "input": "float_nchw", "batch": 2, "int8": True}, {"fp16": True}])

@@ -63,8 +63,33 @@ def test_it_adapts_a_teacher_and_distils_a_student(small, hub, tmp_path):
     first, *_, last = (epoch["losses"] for epoch in facts_of(tmp_path, result, "distill")["history"])
     assert last["features"] < first["features"] and last["soft targets"] < first["soft targets"] / 2
     assert kdpipe.predict(result.model, [save(picture("red", 900), tmp_path / "new.png")])[0].label == "red"
-    (view,) = built(tmp_path, result, "targets").glob("view-*.npy")
-    assert np.array_equal(np.load(view), np.load(built(tmp_path, result, "finetune") / "whole.npy"))
+    assert len(list(built(tmp_path, result, "targets").glob("view-*.npy"))) == 1
+
+
+def test_the_teacher_sees_each_image_once_and_an_edit_gives_what_an_empty_store_would(small, tmp_path):
+    def seen():
+        return sum(len(np.load(pack)) for pack in tmp_path.glob(".kdpipe/cache/*"))
+
+    def targets(**options):
+        result = small.run(one_line(tmp_path, val_fraction=0.2), overrides=SHORT, until="targets", **options)
+        store = options.get("store", tmp_path / ".kdpipe")
+        folder = store / "stages" / next(stage.id for stage in result.stages if stage.name == "targets")
+        return result.images["train"] + result.images["val"], (folder / "view-0.npy").read_bytes()
+
+    photos(tmp_path / "photos", 10, classes=CLASSES[:2])
+    assert targets()[0] == seen()
+    photos(tmp_path / "photos", 11)
+    count, features = targets()
+    assert count == seen() and (count, features) == targets(store=tmp_path / "empty")
+
+    kdpipe.gc(tmp_path / ".kdpipe", delete=True)
+    assert count == seen()
+    for pack in tmp_path.glob(".kdpipe/cache/*"):
+        pack.write_bytes(pack.read_bytes()[:-4] + bytes(4))
+    assert targets(force=["finetune"]) == (count, features)
+    small.run(one_line(tmp_path, val_fraction=0.2), overrides=SHORT | {"distill.method": "labels"}, until="distill")
+    kdpipe.gc(tmp_path / ".kdpipe", delete=True, unfinished=True)
+    assert not seen()
 
 
 def test_few_images_all_teach_and_none_is_scored_by_a_model_that_knows_its_label(small, tmp_path):

@@ -1,6 +1,7 @@
 """Reads a built data stage."""
 
 import copy
+import hashlib
 import mmap
 from pathlib import Path
 
@@ -60,6 +61,11 @@ class Images:
         pixels[is_labelled] = self._records[0].read(positions[is_labelled])
         pixels[~is_labelled] = self._records[1].read(positions[~is_labelled])
         return pixels
+
+    def digests(self) -> Array:
+        """Of each image's pixels."""
+        parts = map(self.pixels, np.array_split(np.arange(len(self)), len(self) // 256 + 1))
+        return np.frombuffer(b"".join(hashlib.sha256(each.tobytes()).digest()[:8] for p in parts for each in p), "<u8")
 
     def first(self, count: int) -> "Images":
         """Rows are in the order of their hashes, so these are a fair sample."""

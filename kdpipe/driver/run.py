@@ -8,6 +8,7 @@ from pathlib import Path
 
 from kdpipe.driver.outputs import Outputs
 from kdpipe.errors import InputError, KdpipeError
+from kdpipe.facts.data import DataFacts
 from kdpipe.facts.training import NetworkFacts
 from kdpipe.files import Json, digest_of
 from kdpipe.pipeline import records
@@ -165,8 +166,9 @@ class Run:
             if isinstance(data, DataSettings)
             else None
         )
-        if images and (folds := self.remarks.recipe.get("folds")):
-            images["folds"] = folds
+        dealt = self.stages["folds"].facts if "folds" in self.stages else None
+        if images and isinstance(dealt, DataFacts) and dealt.folds:
+            images["folds"] = dict.fromkeys(dealt.crossed, dealt.folds)
         stated = spec.model_dump(exclude={"name", "seed", "schema_file"}, warnings=False)
         settings = digest_of([stated, spec.method, spec.leaves_method_open, images, sorted(self.files.paths)])
         return {"settings": settings[:24], "data": digest_of(images)[:24], "seed": spec.seed, "choice": choice}

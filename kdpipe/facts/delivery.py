@@ -22,7 +22,7 @@ class Interface(Record):
 
 class Timing(Record):
     p50: Positive
-    p95: Positive
+    p95: Positive | None = None
 
 
 class Timings(Record):

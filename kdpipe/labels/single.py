@@ -108,10 +108,11 @@ def recalls(logits: Array, labels: Array) -> Array:
     return result
 
 
-def least_recall(logits: Array, labels: Array) -> float:
-    """The worst class's, by Laplace's rule: a few images without a mistake show little."""
+def cautious_recalls(logits: Array, labels: Array) -> Array:
+    """For each class, by Laplace's rule: a few images without a mistake show little."""
     counts, hits = (np.bincount(labels, w, logits.shape[1]) for w in (None, logits.argmax(1) == labels))
-    return float(((hits + 1) / (counts + 2)).min())
+    result: Array = (hits + 1) / (counts + 2)
+    return result
 
 
 def ensemble(members: list[Array]) -> Array:

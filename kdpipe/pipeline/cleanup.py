@@ -1,12 +1,16 @@
 """Finds and deletes what no run needs any more."""
 
+import re
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
 from kdpipe.errors import KdpipeError
+from kdpipe.files import CACHE_USES
 from kdpipe.pipeline import records
 from kdpipe.pipeline.store import STAGE_ID, Store
+
+_PACK = re.compile(r"[0-9a-f]{24}-[0-9a-f]{24}\.npy")
 
 
 @dataclass(frozen=True)
@@ -26,7 +30,9 @@ def collect(store: Store, delete: bool, unfinished: bool) -> list[Garbage]:
             raise KdpipeError("A run is using this store, so nothing was deleted. Try again when it has ended.")
         garbage, outdated = _find(store, unfinished)
         for item in garbage:
-            if item.path.parent.name == "stages":
+            if item.path.parent == store.cache:
+                item.path.unlink()
+            elif item.path.parent.name == "stages":
                 store.discard(item.path.name)
             else:
                 shutil.rmtree(item.path)
@@ -56,4 +62,12 @@ def _find(store: Store, unfinished: bool) -> tuple[list[Garbage], list[Path]]:
         if STAGE_ID.fullmatch(folder.name) and folder.is_dir() and not folder.is_symlink()
         if folder.name not in needed or (folder.parent.name == "partial" and store.has(folder.name))
     ]
-    return garbage, [run["path"] for run in runs if run not in kept]
+    return garbage + _unused_packs(store, needed), [run["path"] for run in runs if run not in kept]
+
+
+def _unused_packs(store: Store, needed: set[str]) -> list[Garbage]:
+    folders = [folder for stage in needed for folder in (store.folder(stage), store.partial(stage) / "out")]
+    lists = filter(Path.is_file, (folder / CACHE_USES for folder in folders))
+    used = {name for each in lists for name in each.read_text(errors="replace").split()}
+    packs = (pack for pack in sorted(store.cache.glob("*.npy")) if _PACK.fullmatch(pack.name))
+    return [Garbage(pack, pack.lstat().st_size) for pack in packs if pack.name not in used]

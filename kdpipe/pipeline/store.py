@@ -23,7 +23,7 @@ _MARKER = "kdpipe-store-v"
 
 class Store:
     def __init__(self, root: Path) -> None:
-        self.root = root
+        self.root, self.cache = root, root / "cache"
         if root.exists() and not root.is_dir():
             raise InputError(f"The store {root} is a file, not a folder.")
         names = [path.name for path in root.iterdir() if path.name[0] != "."] if root.exists() else []

@@ -37,6 +37,7 @@ def job_for(request: Request, folder: Path) -> Job[Any, Any]:
         request.typed_inputs(),
         request.files,
         request.slot,
+        Store(Path(request.store)).cache,
     )
     for each in (job.out, job.scratch):
         each.mkdir(parents=True, exist_ok=True)

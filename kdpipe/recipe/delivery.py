@@ -25,7 +25,7 @@ def searches_int8(spec: Spec, data: LabelledFacts) -> bool:
 
 
 def choose(
-    files: dict[str, FileFacts], int8: Int8Search | None, wanted: bool | str, gates: Gates, held_out: bool = True
+    files: dict[str, FileFacts], int8: Int8Search | None, wanted: bool | str, gates: Gates, held_out: bool
 ) -> tuple[str, str]:
     """The precision to deliver, and why. Only validation scores count, and without `held_out` they show little."""
     if "fp16" in files:

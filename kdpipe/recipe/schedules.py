@@ -15,6 +15,7 @@ ROUNDS_AN_EPOCH = 120
 _INIT_SHARE = 0.15
 _WARM_START_LR_SCALE, _GROWN_LR_SCALE = 0.25, 2
 _FOLDED_STRETCH = 1.2  # few images would gain from more epochs, but each is paid for again by the folds
+_LEAST_WORK = 0.01  # of an effort's budget: a few seconds
 _PRETRAINED_LR, _LAST_STAGE_LR = 5e-4, 7.5e-4
 _BALANCE = 0.3  # full balance costs a student far more accuracy than it gains in recall
 _LEAST_LEAD = 2.0  # the best of many epochs is lucky too
@@ -56,16 +57,16 @@ class Schedules(Record):
 
     def _epochs(self, learner: Learner, images: int, share: float) -> int:
         effort, speed_here = EFFORTS[self.spec.effort], speed(self.hardware)
+        # Tiny networks are bound by overhead, not arithmetic.
+        work = effort.student_flops * (max(1, speed_here) if learner.pretrained else speed_here)
+        affordable = work / (max(learner.flops, 3e7) * images)
         # A network that starts from nothing gains from every epoch that there is time for.
         useful = 2.0 * effort.most_epochs
         if learner.pretrained:
             # It needs more steps for more images, but far from in proportion. A rare detail takes long to find.
             stretch = _FOLDED_STRETCH if self.cross_validates else (1000 / images) ** 0.25
             useful = effort.epochs * stretch * max(1, speed_here) ** (1 / 3) * (1 + self.rare_detail)
-            useful = min(useful, effort.most_epochs)
-        # Tiny networks are bound by overhead, not arithmetic.
-        work = effort.student_flops * (max(1, speed_here) if learner.pretrained else speed_here)
-        affordable = work / (max(learner.flops, 3e7) * images)
+            useful = min(max(useful, _LEAST_WORK * affordable), effort.most_epochs)
         return max(1, round(share * max(2, min(useful, affordable))))
 
     def plain(self, asked: Training, learner: Learner, images: int, seed: int, share: float = 1) -> Schedule:

@@ -84,7 +84,7 @@ TRAIN = StageKind(
     StudentSettings,
     StudentInputs,
     NetworkFacts,
-    revision=2,
+    revision=3,
     parallel=True,
 )
 SAME = StageKind("select:same", ("baseline",), Nothing, Trainee, NetworkFacts)

@@ -55,13 +55,13 @@ class ScoreFacts(Noted):
 
 
 FINETUNE = StageKind(
-    "finetune:finetune", ("finetune",), FinetuneSettings, OnTeacher, NetworkFacts, revision=2, parallel=True
+    "finetune:finetune", ("finetune",), FinetuneSettings, OnTeacher, NetworkFacts, revision=3, parallel=True
 )
 TUNING = StageKind(
     FINETUNE.task, FINETUNE.names, TuningSettings, OnTeacher, NetworkFacts, FINETUNE.revision, parallel=True
 )
 TARGETS = StageKind(
-    "teacher:targets", ("targets",), TargetsSettings, OnTeacher, TargetsFacts, revision=2, parallel=True
+    "teacher:targets", ("targets",), TargetsSettings, OnTeacher, TargetsFacts, revision=3, parallel=True
 )
 TEACHER_TEST = StageKind("teacher:score", ("teacher_test",), ScoreSettings, OnTeacher, ScoreFacts, parallel=True)
 

@@ -76,10 +76,10 @@ def latency(job: Job[TimingConditions, LatencyInputs]) -> LatencyFacts:
 
 
 def _time_teacher(call: Callable[[], object]) -> Timing:
-    """A slow one is called only twice, since rounds of calls would take many seconds."""
+    """A slow one is called only twice, since rounds of calls would take many seconds. That shows no 95th percentile."""
     seconds = min(timeit.repeat(call, number=1, repeat=2))
     if seconds > _SECONDS_A_TEACHER / 10:
-        return Timing(1000 * seconds, 1000 * seconds)
+        return Timing(1000 * seconds)
     return Timing(**predict.time_calls(call, _SECONDS_A_TEACHER))
 
 

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor, nn
 
 from kdpipe.data.batch import Batch
-from kdpipe.data.folds import NO_FOLD
 from kdpipe.data.images import Images
 from kdpipe.errors import InputError, some
 from kdpipe.facts.training import NetworkFacts
@@ -27,7 +26,8 @@ from kdpipe.training.frozen import FrozenTeacher
 from kdpipe.training.head import Head, fit_head, fit_heads_by_fold
 from kdpipe.training.inference import store_outputs
 from kdpipe.training.machine import Machine
-from kdpipe.training.targets import StoredViews, frames_file, head_file, view_file
+from kdpipe.training.targets import StoredViews, head_file, view_file
+from kdpipe.training.whole_frames import WholeFrames
 
 _MOST_STORED_BYTES = 4e9
 _SOFTENING, _SMOOTHING = 3, 0.05
@@ -52,8 +52,7 @@ def _adapt(job: Job[FinetuneSettings, OnTeacher], network: Network, machine: Mac
         if network.head() and 2 * np.prod(joint.shape) * len(train) * settings.views <= _MOST_STORED_BYTES:
             return _last_blocks_on_stored_views(cast(Job[TuningSettings, OnTeacher], job), network, joint.name, machine)
     if layer := network.head():
-        # A head-only teacher's features are final, so they are kept for the targets stage.
-        _install(_new_head(job, network, machine, job.out if settings.layers == "head" else job.scratch), layer)
+        _install(_new_head(job, network), layer)
     elif settings.layers == "head":
         raise InputError('finetune.layers: this teacher does not end in a linear layer. Use "all".')
     if not isinstance(settings, TuningSettings):
@@ -65,22 +64,19 @@ def _install(head: Head, layer: nn.Linear) -> None:
     layer.weight.data, layer.bias.data = (torch.from_numpy(part).to(layer.weight.device) for part in head)
 
 
-def _new_head(job: Job[FinetuneSettings, OnTeacher], network: Network, machine: Machine, folder: Path) -> Head:
-    """Fitted on one pass over the whole frames, whose features are left in `folder`."""
+def _new_head(job: Job[FinetuneSettings, OnTeacher], network: Network) -> Head:
+    """Fitted on one pass over the whole frames."""
     data, classes = job.inputs.data.facts, network.blueprint.classes
     train, val = training_images(job.inputs), Images(job.inputs.data.folder, "val")
-    frozen = FrozenTeacher(network, job.settings.model, machine, train, len(train), job)
-    features = store_outputs(job, frames_file(folder), frozen.fastest, network, train, "training images")
-    if "val" in data.crossed:
-        np.save(folder / "val.npy", val_features := features[train.folds != NO_FOLD])
-    else:
-        val_features = store_outputs(job, folder / "val.npy", frozen.fastest, network, val, "validation images")
+    frames = WholeFrames(network, job.settings.model, job)
+    features = frames.store(train, job.scratch / "train.npy", "training images")
     if not data.folds:
+        val_features = frames.store(val, job.scratch / "val.npy", "validation images")
         return fit_head([features], train.labels, val_features, val.labels, classes)
     head, others, logits = fit_heads_by_fold(features, train.labels, train.folds, classes)
-    np.save(folder / held_out.FILE, logits)
+    np.save(job.out / held_out.FILE, logits)
     for fold, other in enumerate(others):
-        np.savez(head_file(folder, fold), **other._asdict())
+        np.savez(head_file(job.out, fold), **other._asdict())
     return head
 
 
@@ -113,29 +109,28 @@ def _last_blocks_on_stored_views(
         store_outputs(job, view_file(folder, view), halved, network, train, label, job.settings.augmentation, view)
         for view, label in enumerate(view_labels(job.settings.views))
     ]
-    stored.append(store_outputs(job, folder / "val.npy", halved, network, val, "validation images"))
+    stored_val = store_outputs(job, folder / "val.npy", halved, network, val, "validation images")
 
-    def features(into: Path, label: str) -> list[Array]:
-        """What the head reads, from the stored views."""
+    def features(sources: list[Array], into: Path, label: str) -> list[Array]:
+        """What the head reads, from stored views."""
         _, trunk = halves.cut(network.trunk(), joint)
 
-        def of(source: Array, name: str) -> Array:
+        def of(source: Array, path: Path) -> Array:
             def block(start: int, stop: int) -> Array:
                 joined = torch.from_numpy(np.array(source[start:stop])).view(torch.bfloat16).to(machine.device)
                 with torch.no_grad(), frozen.machine.autocast():
                     return np.asarray(trunk(joined.float()).float().cpu())
 
-            return job.rows(into / name, (len(source), head.in_features), np.float32, block, label=label, chunk=32)
+            return job.rows(path, (len(source), head.in_features), np.float32, block, label=label, chunk=32)
 
-        names = [*(view_file(into, view).name for view in range(len(stored) - 1)), "val.npy"]
-        return [of(source, name) for source, name in zip(stored, names, strict=True)]
+        return [of(source, view_file(into, view)) for view, source in enumerate(sources)]
 
     (before := job.scratch / "before").mkdir(exist_ok=True)
-    *views, val_features = features(before, "a first head")
+    *views, val_features = features([*stored, stored_val], before, "a first head")
     fitted = fit_head(views, train.labels, val_features, val.labels, head.out_features)
     # Softened, or the training images, which it gets right already, would give no gradient.
     _install(fitted.softened(_SOFTENING), head)
     method = _OnStoredViews(network, upper, StoredViews(job.team.share(lambda: folder)))
     facts = fit(job, job.settings, method, machine, train, val, job.settings.views)
-    features(job.out, "the tuned teacher's features")
+    features(stored, job.out, "the tuned teacher's features")
     return facts

@@ -107,7 +107,10 @@ def _train(job: Job[StudentSettings, StudentInputs], machine: Machine, fold: int
         layers.freeze_stem(network)
     val = None if "val" in inputs.data.facts.crossed else Images((inputs.frames or inputs.data).folder, "val")
     views = settings.views if isinstance(settings, DistillSettings) else 0
-    rows = None if fold is None else np.flatnonzero(images.folds != fold)
+    rows = np.arange(len(images)) if fold is None else np.flatnonzero(images.folds != fold)
+    # A fold's student takes as many steps as the delivered one, or it would understate it.
+    batch_size = max(2 * job.team.size, settings.schedule.batch_size * len(rows) // len(images))
+    settings = replace(settings, schedule=replace(settings.schedule, batch_size=batch_size))
     # A whole frame's answer holds for every crop, so the student is not tied to a stored view.
     method, tied = assemble(job, network, machine, fold), views if views > 1 else 0
     return fit(job, settings, method, machine, images, val, tied, rows, settings.delivered_size)

@@ -3,16 +3,16 @@
 import numpy as np
 
 from kdpipe.data.images import Images
-from kdpipe.data.views import Views
 from kdpipe.errors import InputError
 from kdpipe.facts.data import Augmentation
 from kdpipe.facts.training import NetworkFacts, TargetsFacts
 from kdpipe.job import Array, Job
-from kdpipe.labels.single import least_recall
+from kdpipe.labels.single import cautious_recalls
 from kdpipe.methods.base import Teaching
 from kdpipe.methods.labels import UNSMOOTHED, Labels
 from kdpipe.models import checkpoint, weights
 from kdpipe.models.build import build, load
+from kdpipe.models.network import Network
 from kdpipe.record import Nothing
 from kdpipe.stages.teacher import TARGETS, TEACHER_TEST, OnTeacher, ScoreFacts, ScoreSettings, TargetsSettings
 from kdpipe.tasks import implements, preprocessing
@@ -26,7 +26,8 @@ from kdpipe.training.head import Head
 from kdpipe.training.held_out import fair_logits
 from kdpipe.training.inference import store_outputs
 from kdpipe.training.machine import Machine
-from kdpipe.training.targets import frames_file, head_file, head_of, view_file
+from kdpipe.training.targets import head_file, head_of, view_file
+from kdpipe.training.whole_frames import WholeFrames
 
 _ENOUGH_EVIDENCE, _PLENTY_OF_EVIDENCE = 60, 1000
 
@@ -69,24 +70,16 @@ def from_file(job: Job[FileSettings, FileInputs]) -> NetworkFacts:
 def targets(job: Job[TargetsSettings, OnTeacher]) -> TargetsFacts:
     settings, network, train = job.settings, load(job.inputs.teacher, job), training_images(job.inputs)
     classes = job.inputs.data.facts.classes
-    earlier = job.inputs.teacher.folder
     is_unconfirmed = settings.origin == "weights"
     val = Images(job.inputs.data.folder, "val").first(max(_PLENTY_OF_EVIDENCE, 20 * len(classes)))
-    frozen = FrozenTeacher(network, settings.model, Machine.of(job), train, len(train) * settings.views + len(val), job)
-    head = head_of(network, settings.columns)
-
-    # The runners are slow to prepare, and are not needed where an earlier stage has stored the outputs.
-    faithful, fastest = (lambda images: frozen.faithful(images)), (lambda images: frozen.fastest(images))
-    features = store_outputs(
-        job, job.scratch / "val.npy", faithful, network, val, "validation images", known=earlier / "val.npy"
-    )
+    frames, head = WholeFrames(network, settings.model, job), head_of(network, settings.columns)
+    features = frames.store(val, job.scratch / "val.npy", "validation images")
     val_logits = fair_logits(job.inputs.teacher, "val", lambda: head.logits(features))
     logits, labels = val_logits, val.labels
     if len(val) < _ENOUGH_EVIDENCE and is_unconfirmed:
-        rows = train.sample(_ENOUGH_EVIDENCE)
-        images = Views(train.pixels(rows)).render(network.size, frozen.machine.device)
-        more = head.logits(frozen.faithful(images).cpu().numpy())
-        logits, labels = np.concatenate([logits, more]), np.concatenate([labels, train.labels[rows]])
+        some = train.only(train.sample(_ENOUGH_EVIDENCE))
+        more = head.logits(frames.store(some, job.scratch / "some.npy", "training images"))
+        logits, labels = np.concatenate([logits, more]), np.concatenate([labels, some.labels])
     if not np.isfinite(logits).all():
         raise InputError("The teacher's outputs are NaN or infinite. Check its weights.")
     scores = network.label_kind.scores(logits, labels)
@@ -96,13 +89,22 @@ def targets(job: Job[TargetsSettings, OnTeacher]) -> TargetsFacts:
         checks.refuse_near_chance(scores, len(classes), settings.origin)
     _save_heads(job, head, features)
 
-    augmentation = Augmentation(**vars(settings.augmentation))
-    for view, label in enumerate(view_labels(settings.views)):
-        known = frames_file(earlier) if settings.views == 1 else view_file(earlier, view)
-        path = view_file(job.out, view)
-        store_outputs(job, path, fastest, network, train, label, augmentation, view, known)
+    if settings.views == 1:
+        frames.store(train, view_file(job.out, 0), "training images")
+    engine = _store_views(job, network, train) if settings.views > 1 else frames.engine
     val_scores = network.label_kind.scores(val_logits, val.labels)
-    return TargetsFacts(val_scores, settings.columns, least_recall(val_logits, val.labels), frozen.engine)
+    least_recall = float(cautious_recalls(val_logits, val.labels).min())
+    return TargetsFacts(val_scores, settings.columns, least_recall, engine)
+
+
+def _store_views(job: Job[TargetsSettings, OnTeacher], network: Network, train: Images) -> str:
+    """Returns the engine that ran the teacher. The stage that tuned it may have stored some views already."""
+    settings, augmentation = job.settings, Augmentation(**vars(job.settings.augmentation))
+    frozen = FrozenTeacher(network, settings.model, Machine.of(job), train, len(train) * settings.views, job)
+    for view, label in enumerate(view_labels(settings.views)):
+        known = view_file(job.inputs.teacher.folder, view)
+        store_outputs(job, view_file(job.out, view), frozen.fastest, network, train, label, augmentation, view, known)
+    return frozen.engine
 
 
 def _save_heads(job: Job[TargetsSettings, OnTeacher], head: Head, features: Array) -> None:
@@ -121,8 +123,7 @@ def score(job: Job[ScoreSettings, OnTeacher]) -> ScoreFacts:
     def own() -> Array:
         network, test = load(job.inputs.teacher, job), Images(job.inputs.data.folder, "test")
         test = test.first(job.settings.images or len(test))
-        frozen = FrozenTeacher(network, job.settings.model, Machine.of(job), test, len(test), job)
-        features = store_outputs(job, job.scratch / "test.npy", frozen.faithful, network, test, "test images")
+        features = WholeFrames(network, job.settings.model, job).store(test, job.scratch / "test.npy", "test images")
         return head_of(network, job.settings.columns).logits(features)
 
     np.save(job.out / "test-logits.npy", fair_logits(job.inputs.teacher, "test", own))

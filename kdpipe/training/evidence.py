@@ -15,6 +15,7 @@ from kdpipe.data.images import Images
 from kdpipe.data.views import PLAIN
 from kdpipe.facts.data import Augmentation, AugmentFacts, Effect
 from kdpipe.job import Array
+from kdpipe.labels.single import cautious_recalls
 from kdpipe.models.network import Network
 from kdpipe.recipe.data import FEW_CLASSES
 from kdpipe.recipe.teaching import clear_of_chance
@@ -66,8 +67,8 @@ def _confidence(logits: Array, labels: Array) -> Array:
 
 def _misses_classes(logits: Array, labels: Array) -> bool:
     """Whether it is clearly near chance on a third of the classes. A crop may cut off whatever marks those."""
-    counts, hits = (np.bincount(labels, w, logits.shape[1]) for w in (None, logits.argmax(1) == labels))
-    recall = ((hits + 1) / (counts + 2))[counts > 0]
+    counts = np.bincount(labels, minlength=logits.shape[1])
+    recall = cautious_recalls(logits, labels)[counts > 0]
     error = np.sqrt(recall * (1 - recall) / (counts[counts > 0] + 2))
     return bool(np.mean(recall + error <= _ABOVE_CHANCE / logits.shape[1]) >= 1 / 3)
 

@@ -29,18 +29,14 @@ _LEAST_SIMILARITY = 0.98
 _CPU = torch.device("cpu")
 
 
-class FrozenTeacher:
+class TorchTeacher:
     """Gives the features that the teacher's head reads or, if it has no linear head, its logits."""
 
-    def __init__(
-        self, network: Network, model: ModelFacts, machine: Machine, train: Images, passes: int, job: Job
-    ) -> None:
-        """`passes` is the number of images that it will be given."""
-        self.network, self.model, self.train, self.job = network.to(machine.device), model, train, job
-        self.machine = machine.for_cost(model.flops)
-        work = 0 if isinstance(network.body, OnnxModel) else model.flops * passes
-        self.large, self.cast = work > _WORTH_EXPORTING_FLOPS, self.machine.bfloat16 and work > _WORTH_CASTING_FLOPS
-        self.engine = "PyTorch"
+    def __init__(self, network: Network, machine: Machine, cast: bool) -> None:
+        """With `cast`, in bfloat16 where the machine has it."""
+        self.network, self.machine = network.to(machine.device), machine
+        self.cast = cast and machine.bfloat16 and not isinstance(network.body, OnnxModel)
+        self.engine = "PyTorch, bfloat16" if self.cast else "PyTorch"
 
     @cached_property
     def in_torch(self) -> Network:
@@ -56,23 +52,40 @@ class FrozenTeacher:
     def precision(self) -> AbstractContextManager[Any]:
         return torch.autocast(self.machine.device.type, torch.bfloat16, enabled=self.cast)
 
+    def run_in_torch(self, images: Tensor) -> Tensor:
+        with self.precision():
+            return eager(self.in_torch)(images).float()
+
+
+class FrozenTeacher(TorchTeacher):
+    """For many passes over the same images, which repay an export to ONNX Runtime."""
+
+    def __init__(
+        self, network: Network, model: ModelFacts, machine: Machine, train: Images, passes: int, job: Job
+    ) -> None:
+        """`passes` is the number of images that it will be given."""
+        work = 0 if isinstance(network.body, OnnxModel) else model.flops * passes
+        super().__init__(network, machine.for_cost(model.flops), work > _WORTH_CASTING_FLOPS)
+        self.model, self.train, self.job, self.large = model, train, job, work > _WORTH_EXPORTING_FLOPS
+
+    def faithful(self, images: Tensor) -> Tensor:
+        """Never int8."""
+        return self._faithful(images)
+
+    def fastest(self, images: Tensor) -> Tensor:
+        return self._fastest(images)
+
+    # The runners are slow to prepare, and are not needed where an earlier stage has stored the outputs.
     @cached_property
-    def faithful(self) -> Runner:
-        """For the teacher's own scores: never int8."""
+    def _faithful(self) -> Runner:
         if self.large and not self.cast and self._exported:
             self.engine = "ONNX Runtime"
             return self._session(self._exported)
-        self.engine = "PyTorch, bfloat16" if self.cast else "PyTorch"
-
-        def run(images: Tensor) -> Tensor:
-            with self.precision():
-                return eager(self.in_torch)(images).float()
-
-        return run
+        return self.run_in_torch
 
     @cached_property
-    def fastest(self) -> Runner:
-        faithful = self.faithful
+    def _fastest(self) -> Runner:
+        faithful = self._faithful
         # Without convolutions to fuse, int8 gains nothing on bfloat16.
         if not self.large or (self.machine.bfloat16 and not self.model.convolutional) or not self._exported:
             return faithful

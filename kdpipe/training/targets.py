@@ -18,11 +18,6 @@ def view_file(folder: Path, view: int) -> Path:
     return folder / f"view-{view}.npy"
 
 
-def frames_file(folder: Path) -> Path:
-    """Holds the features of every whole frame, from which a new head was fitted."""
-    return folder / "whole.npy"
-
-
 def head_file(folder: Path, fold: int | None = None) -> Path:
     """With `fold`, of the head that was fitted without it."""
     return folder / ("head.npz" if fold is None else f"head-{fold}.npz")
