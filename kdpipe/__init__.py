@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from kdpipe.errors import InputError, KdpipeError
 
 if TYPE_CHECKING:
-    from kdpipe.api import Session, gc, inspect, plan, run, status
+    from kdpipe.api import Session, gc, inspect, label, plan, run, status
     from kdpipe.finished import compare, predict
     from kdpipe.results import Result, StageResult
     from kdpipe.starter import init
@@ -22,6 +22,7 @@ __all__ = [
     "gc",
     "init",
     "inspect",
+    "label",
     "plan",
     "predict",
     "run",

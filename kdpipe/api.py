@@ -4,6 +4,7 @@ import tempfile
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
+from kdpipe import limits
 from kdpipe.driver.command import Command
 from kdpipe.errors import InputError, KdpipeError, did_you_mean
 from kdpipe.facts.data import DataFacts
@@ -81,6 +82,18 @@ class Session:
         except InputError as error:
             return Result("invalid", error=str(error))
 
+    def label(
+        self, spec: SpecSource, count: int, *, store: PathLike | None = None, overrides: Overrides = None
+    ) -> Result:
+        """Picks the unlabelled images most worth a label, and writes to-label.csv and to-label.html beside the spec."""
+        try:
+            if not 1 <= count <= limits.PICKS:
+                raise InputError(f"count must be from 1 to {limits.PICKS:,}.")
+            overrides = {**(overrides or {}), "sweep": None}
+            return self._command(spec, store, overrides, self._hosts[:1], Resources()).label(count)
+        except InputError as error:
+            return Result("invalid", error=str(error))
+
     def _command(
         self, spec: SpecSource, store: PathLike | None, overrides: Overrides, hosts: list[Host], resources: Resources
     ) -> Command:
@@ -95,7 +108,7 @@ class Session:
         overrides = {**(overrides or {}), "data.skip_unreadable": True, "sweep": None}
         with tempfile.TemporaryDirectory() as folder:
             command = self._command(given, folder, overrides, self._hosts[:1], Resources())
-            if not ((data := command.project.cells[""].data).path or data.test):
+            if not ((data := command.project.cells[""].data).path or data.test or data.unlabeled):
                 raise InputError("This spec names no images.")
             result, run = command.plan(until="data"), command.runs[0]
             if result.status == "interrupted":
@@ -123,6 +136,11 @@ def run(spec: SpecSource, *, progress: bool = True, **options: Any) -> Result:
 def plan(spec: SpecSource, **options: Any) -> Result:
     with Session() as session:
         return session.plan(spec, **options)
+
+
+def label(spec: SpecSource, count: int, *, progress: bool = True, **options: Any) -> Result:
+    with Session(progress) as session:
+        return session.label(spec, count, **options)
 
 
 def status(spec: SpecSource, *, store: PathLike | None = None, overrides: Overrides = None) -> Result:

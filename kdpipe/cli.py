@@ -95,6 +95,17 @@ def status(spec: str, as_json: bool, **options: Any) -> int:
 
 
 @kdpipe.command()
+@click.argument("spec")
+@click.option("--count", default=50, show_default=True, metavar="N", help="How many images to pick.")
+@_json
+@_store
+@_set
+def label(spec: str, as_json: bool, **options: Any) -> int:
+    """Pick the unlabelled images most worth a label. Writes to-label.csv and to-label.html beside the spec."""
+    return _finish(api.label(spec, **options), as_json, summary.picked)
+
+
+@kdpipe.command()
 @click.argument("folder", required=False)
 @click.option("--spec", default="spec.json", show_default=True, help="The file to write.")
 def init(folder: str | None, spec: str) -> None:

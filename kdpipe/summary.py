@@ -56,7 +56,8 @@ def run(result: Result) -> None:
             rows.append((name, f"{score['top1']:.1%}", f"{score['balanced_accuracy']:.1%}", time, size))
         print()
         _table(rows)
-        images = f"{result.images['test']} test" if details["accuracy_known"] else "generated"
+        count = result.images["test"]
+        images = f"{count} test" if details["accuracy_known"] else f"{count} unlabelled" if count else "generated"
         if "test" in (crossing := details.get("cross_validation", {})).get("splits", ()):
             images = f"{crossing['images']} cross-validated"
         elsewhere = f" (teacher: {details['host']})" if details["on_device"] and "teacher" in latency else ""
@@ -162,6 +163,13 @@ def trouble(result: Result) -> None:
         lines = ["Interrupted. The same command resumes from here."]
     if lines:
         print("\n" + "\n".join(lines), file=sys.stderr)
+
+
+def picked(result: Result) -> None:
+    if result.status == "ok":
+        _notes(result.notes)
+        print(f"\nPicked {len(result.details['picks'])} images. {result.details['next']}")
+        print(f"\nPage: {result.report}\nList: {result.details['list']}")
 
 
 def data(facts: Json) -> None:

@@ -105,6 +105,7 @@ RUNS = {name: method(name) for name in PLAIN_METHODS} | {
     "second teacher": Run(
         {"data": {"path": "large", "augment": True, "image_size": 32, "val_fraction": 0.2}, "distill": {"epochs": 1}}
     ),
+    "names": run("frames", {"image_size": 32}, data={"path": None, "unlabeled": "photos", "classes": CLASSES}),
     "own baseline": run("baseline", distill={"method": "labels"}, baseline=True),
     "one line": Run({"data": {"path": "photos"}}, "resolve"),
     "best effort": Run(

@@ -32,15 +32,20 @@ class Records:
 
 
 class Images:
-    """Pixels and labels by row: one split of a data stage, and after it any unlabelled images (label -1)."""
+    """Pixels and labels by row: one split of a data stage, and after it any unlabelled images (label -1).
+
+    A stage may hold both kinds of training image, and is then given twice.
+    """
 
     def __init__(self, folder: Path, split: str, unlabeled: Path | None = None) -> None:
         self._records = [Records(part) for part in (folder, unlabeled) if part]
         index = np.load(folder / "index.npy")
         index = index[index["split"] == SPLITS.index(split)]
-        self.labelled = len(index)
+        index = index[index["label"] >= 0] if split == "train" else index
+        self.labelled = int((index["label"] >= 0).sum())
         if unlabeled:
-            index = np.concatenate([index, np.load(unlabeled / "index.npy")])
+            more = np.load(unlabeled / "index.npy")
+            index = np.concatenate([index, more[(more["label"] < 0) & (more["split"] == 0)]])
         self.shape: tuple[int, ...] = self._records[0].all.dtype["pixels"].shape
         self.channels = self.shape[2]
         self.positions: Array = index["position"]
@@ -59,7 +64,7 @@ class Images:
             return self._records[0].read(positions)
         pixels = np.empty((len(positions), *self.shape), np.uint8)
         pixels[is_labelled] = self._records[0].read(positions[is_labelled])
-        pixels[~is_labelled] = self._records[1].read(positions[~is_labelled])
+        pixels[~is_labelled] = self._records[-1].read(positions[~is_labelled])
         return pixels
 
     def digests(self) -> Array:
@@ -78,8 +83,8 @@ class Images:
         return part
 
     def sample(self, count: int) -> Array:
-        """Up to `count` labelled rows, taken from each class in turn."""
-        return np.sort(np.argsort(occurrences(self.labels[: self.labelled]), kind="stable")[:count])
+        """Up to `count` rows: labelled ones, taken from each class in turn, and then unlabelled ones."""
+        return np.sort(np.lexsort((occurrences(self.labels), self.labels < 0))[:count])
 
 
 def occurrences(values: Array) -> Array:

@@ -27,6 +27,8 @@ class Item:
     """As `open`, and makes sure that the content is the one in the stage's key."""
     values: Callable[[], Array] | None = None
     """For an image in an array of more than 8 bits. `open` then gives only its size and mode."""
+    digest: str = ""
+    """For an image that is a file of its own."""
 
 
 def file_item(entry: Entry, digest: str) -> Item:
@@ -44,4 +46,4 @@ def file_item(entry: Entry, digest: str) -> Item:
             raise KdpipeError(f"{entry.path} changed during the run.")
         return open_image(io.BytesIO(content))
 
-    return Item(entry.path, entry.label, entry.split, entry.group, lambda: open_image(path()), load)
+    return Item(entry.path, entry.label, entry.split, entry.group, lambda: open_image(path()), load, digest=digest)

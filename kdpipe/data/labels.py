@@ -29,6 +29,7 @@ def clean_label(name: str) -> str:
 def cell_label(cell: str) -> str:
     """Spreadsheets and data frames write the class 3 as 3.0 or 3.00E+00, and a list of one tag in brackets."""
     label = re.sub(r"""\A\[\s*(['"]?)([^'",]*)\1\s*\]\Z""", r"\2", clean_label(cell))
+    label = re.sub(r"\A'(?=[=+@-])", "", label)  # which keeps a spreadsheet from running it
     if re.fullmatch(r"-?\d(\.\d+)?[eE]\+0\d", label) and float(label).is_integer():
         return str(int(float(label)))
     return re.sub(r"\A(-?\d+)[.,]00?\Z", r"\1", label)
@@ -43,6 +44,24 @@ def _visible(name: str, kept: str = "") -> str:
 def spelling_key(name: str) -> str:
     """The same for names that differ only by letter case, spacing or invisible characters."""
     return _visible(name).translate(_SAME_LETTERS).lower()
+
+
+def positions_among(known: list[str], names: Iterable[str]) -> list[int]:
+    """Where each name stands in `known`, or -1.
+
+    Spelt exactly so if it can be, since an alphabet's capitals are classes of their own. Failing that, it may be one
+    of the synonyms in "tabby, tabby cat", if no other class has that one too.
+    """
+    numbers = {spell(name): number for spell in (spelling_key, str) for number, name in enumerate(known)}
+    synonyms = defaultdict(set)
+    for number, name in enumerate(known):
+        for synonym in (name, *name.split(", ")):
+            synonyms[spelling_key(synonym.replace("_", " "))].add(number)
+    loose = {synonym: min(found) for synonym, found in synonyms.items() if len(found) == 1}
+    return [
+        numbers.get(name, numbers.get(spelling_key(name), loose.get(spelling_key(name.replace("_", " ")), -1)))
+        for name in names
+    ]
 
 
 def is_missing(cell: str) -> bool:

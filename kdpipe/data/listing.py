@@ -18,6 +18,11 @@ SUFFIXES = frozenset(
     {".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff"}
     | {".ppm", ".pgm", ".pbm", ".pnm", ".jp2", ".avif", ".heic", ".heif"}
 )
+VIDEO = "video"
+VIDEO_SUFFIXES = frozenset(
+    {".mp4", ".m4v", ".mov", ".avi", ".mkv", ".webm", ".mpg", ".mpeg", ".ts", ".mts", ".m2ts", ".wmv", ".flv", ".3gp"}
+    | {".ogv", ".h264", ".h265", ".mjpeg", ".mjpg"}
+)
 USUAL_WHITES = (1, 255, 65535)
 WHOLE_SPLIT = "whole split"
 """The role of a Parquet file that the spec gives as data.val or data.test."""
@@ -49,7 +54,7 @@ class Entry(NamedTuple):
 
     @property
     def is_unlabeled(self) -> bool:
-        return self.format == "image" and not self.label
+        return self.format in ("image", VIDEO) and not self.label
 
 
 @dataclass

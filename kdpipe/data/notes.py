@@ -36,7 +36,12 @@ def problems(facts: DataFacts) -> list[str]:
             "of one video or one object, the scores are too high. A group column keeps such images together."
         )
     total = sum(facts.images.values())
-    if len(facts.cut) == 2 and total >= 10 * len(facts.classes) and facts.images["train"] < total / 2:
+    if (
+        len(facts.cut) == 2
+        and not facts.guessed
+        and total >= 10 * len(facts.classes)
+        and facts.images["train"] < total / 2
+    ):
         notes.append(
             f"Only {facts.images['train']} of {total} images are left for training, because look-alikes and groups "
             "stay together. To split them otherwise, give split folders or a split column."
@@ -45,6 +50,6 @@ def problems(facts: DataFacts) -> list[str]:
         notes.append(f"These groups lie in more than one of the data's own splits: {some(groups)}.")
     for split in ("val", "test"):
         missing = [name for name, count in zip(facts.classes, facts.counts[split], strict=True) if not count]
-        if missing and facts.images[split]:
+        if missing and facts.images[split] and split not in facts.guessed:
             notes.append(f"The {split} split lacks {len(missing)} classes: {some(missing, 5)}.")
     return notes

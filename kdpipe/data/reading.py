@@ -5,12 +5,13 @@ import zipfile
 import zlib
 from collections import defaultdict
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from kdpipe import limits
-from kdpipe.data import arrays, notes
+from kdpipe.data import arrays, notes, video
 from kdpipe.data.items import Item, file_item
 from kdpipe.data.labels import spellings
-from kdpipe.data.listing import IGNORED, UNLABELED, WHOLE_SPLIT, Entry, short_name, standing_for
+from kdpipe.data.listing import IGNORED, SPLITS, UNLABELED, VIDEO, WHOLE_SPLIT, Entry, short_name, standing_for
 from kdpipe.errors import InputError, some
 from kdpipe.facts.data import Source
 from kdpipe.specs.data import Data
@@ -43,6 +44,8 @@ def read_source(source: Source) -> Contents:
     if merged := [f'{_shown(label)} as "{name}"' for label, name in sorted(names.items()) if label != name]:
         remarks.append(f"Letter case, spacing and invisible characters make no class. Read {some(merged)}.")
         items = [replace(item, label=names[item.label]) for item in items]
+    if source.keep == "all":
+        return Contents(items + unlabeled, [], list(dict.fromkeys(remarks)))
     return Contents(items, [item.name for item in unlabeled], list(dict.fromkeys(remarks)))
 
 
@@ -54,10 +57,16 @@ def _items(source: Source, remarks: list[str]) -> list[Item]:
     entries = [Entry(*row[1:]) for row in source.rows]
     items: list[Item] = []
     given: dict[str, list[Item]] = defaultdict(list)
+    # Each split needs a clip of its own.
+    in_stretches = source.keep == "all" and sum(entry.is_unlabeled for entry in entries) < len(SPLITS)
+    if in_stretches and source.frames:
+        remarks.append("With fewer than three clips, stretches of them are held out, so agreement may be too high.")
     for entry, (digest, *_) in zip(entries, source.rows, strict=True):
         try:
             if entry.format == "image":
                 items.append(file_item(entry, digest))
+            elif entry.format == VIDEO:
+                items += video.frames_of(entry.path, digest, Path(source.frames), in_stretches)
             elif entry.format == "npz":
                 items += arrays.read_npz(entry, source.keep == "test")
             elif entry.format == "parquet":

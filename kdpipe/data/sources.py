@@ -3,12 +3,13 @@
 import os
 import re
 from functools import cache
+from importlib.util import find_spec
 from pathlib import Path
 
 from kdpipe.data import packs
 from kdpipe.data.finder import Finder
 from kdpipe.data.labelling import FOLDERS, LIST, Labelling, Layout
-from kdpipe.data.listing import SUFFIXES, Entry, Listing, split_named
+from kdpipe.data.listing import SUFFIXES, VIDEO, VIDEO_SUFFIXES, Entry, Listing, split_named
 from kdpipe.data.lists import ImageList, read_lists
 from kdpipe.data.masks import take_masks
 from kdpipe.data.rivals import refuse_labels_in_names, refuse_unread_labels
@@ -21,9 +22,12 @@ _KINDS = (
     "class folders, labels in file names, a label list (CSV, text, Excel or JSON Lines), Parquet files, IDX files, "
     "CIFAR batches or an .npz file"
 )
-_NO_LIST = re.compile(r"readme|licen[cs]e.*\.txt|.*submission|predictions\.|(sha|md)\d*sum|checksum", re.IGNORECASE)
+_NO_LIST = re.compile(
+    r"readme|to-label\.\d|licen[cs]e.*\.txt|.*submission|predictions\.|(sha|md)\d*sum|checksum", re.IGNORECASE
+)
 _SURELY_A_LIST = re.compile(r"label|annotation|metadata", re.IGNORECASE)
 _FOLDER_OF_LISTS = re.compile(r"annotations?|labels?|lists?|meta(data)?|splits?|csvs?", re.IGNORECASE)
+_VIDEO_EXTRA = 'the "video" extra of kdpipe: pip install av'
 _NOT_IMAGES, _MASKS = "files that are not images", "masks"
 
 
@@ -42,17 +46,24 @@ def list_source(path: Path, data: Data, skip: frozenset[Path] = frozenset()) -> 
 def require_labels(listing: Listing, path: str) -> None:
     if all(entry.is_unlabeled for entry in listing.entries):
         found = "images, but no labels" if listing.entries else "no images"
-        raise InputError(" ".join([f"{path} holds {found}.", *listing.notes, f"kdpipe reads {_KINDS}."]))
+        hint = ["To do without labels, give the folder as data.unlabeled, with data.classes."] * bool(listing.entries)
+        raise InputError(" ".join([f"{path} holds {found}.", *listing.notes, f"kdpipe reads {_KINDS}.", *hint]))
 
 
 def list_unlabeled(path: Path, skip: frozenset[Path]) -> Listing:
-    tree = walk(path, skip) if path.is_dir() else Tree()
-    if not tree.images:
-        raise InputError(f"data.unlabeled: {path} is not a folder with images in it.")
-    listing = Listing("images")
+    tree, listing = walk(path, skip) if path.is_dir() else Tree(others=[path]), Listing("images")
+    clips = [str(file) for file in tree.others if file.suffix.lower() in VIDEO_SUFFIXES]
+    if not (tree.images or clips):
+        raise InputError(f"data.unlabeled: {path} is not a folder with images or video clips in it.")
     listing.leave_out(_MASKS, take_masks(tree))
-    listing.leave_out(_NOT_IMAGES, map(str, tree.others))
+    listing.leave_out(_NOT_IMAGES, (str(file) for file in tree.others if file.suffix.lower() not in VIDEO_SUFFIXES))
     listing.entries = [Entry(file) for file in tree.paths]
+    if not clips or find_spec("av"):
+        listing.entries += [Entry(clip, format=VIDEO) for clip in clips]
+    elif tree.images:
+        listing.leave_out(f"video clips, which need {_VIDEO_EXTRA}", clips)
+    else:
+        raise InputError(f"data.unlabeled: video clips need {_VIDEO_EXTRA}.")
     return listing
 
 

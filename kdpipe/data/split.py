@@ -109,12 +109,17 @@ def group_numbers(groups: Sequence[str]) -> Array:
     return np.where(np.array(groups) == "", -1, clusters)
 
 
-def cut(images: Catalogue, tolerance: Array, splits: Array, shares: dict[int, float]) -> Array:
-    """Moves about `shares` of the training images to those splits, whole clusters at a time."""
-    pool = np.flatnonzero(splits == TRAIN)
+def cut(
+    images: Catalogue, tolerance: Array, splits: Array, shares: dict[int, float], among: Array | bool = True
+) -> Array:
+    """Moves about `shares` of the training images to those splits, whole clusters at a time.
+
+    Only those that `among` marks are moved. The other training images of their clusters are dropped.
+    """
+    pool = np.flatnonzero((splits == TRAIN) & among)
     if not shares or not len(pool):
         return splits
-    clusters = clusters_of(images, tolerance)[pool]
+    clusters = (all_clusters := clusters_of(images, tolerance))[pool]
     # A cluster goes where its largest picture's hash says, so a smaller copy added later does not move it.
     # Ties go by the hash's low bits: the least of many whole hashes would nearly always draw the test split.
     order = np.lexsort(
@@ -131,6 +136,7 @@ def cut(images: Catalogue, tolerance: Array, splits: Array, shares: dict[int, fl
     _reach_every_split(placed, draw, clusters, images.labels[pool], [TRAIN, *sorted(shares, reverse=True)])
     result = splits.copy()
     result[pool] = placed[clusters]
+    result[(result == TRAIN) & np.isin(all_clusters, all_clusters[result != splits])] = DROPPED
     return result
 
 

@@ -2,17 +2,23 @@
 
 import contextlib
 from collections.abc import Iterator, Sequence
+from functools import partial
 from pathlib import Path
 
+from kdpipe.driver.labelling import PAGE, Worksheet
 from kdpipe.driver.outputs import Outputs
-from kdpipe.driver.run import Run
-from kdpipe.errors import KdpipeError
+from kdpipe.driver.run import Planner, Run
+from kdpipe.errors import InputError, KdpipeError
 from kdpipe.pipeline import records
 from kdpipe.pipeline.builder import Builder
 from kdpipe.planning.files import Files, Memo
+from kdpipe.planning.sources import Sources
+from kdpipe.record import Built
 from kdpipe.report import comparison
 from kdpipe.results import Result, Status
 from kdpipe.specs.load import Project
+from kdpipe.stages import graph
+from kdpipe.stages.guesses import PickFacts, PickInputs, PickSettings
 
 _WORST_FIRST: tuple[Status, ...] = ("interrupted", "invalid", "failed", "gate_missed", "ok")
 
@@ -52,6 +58,20 @@ class Command:
             self._compare(result, delivered)
         return result
 
+    def label(self, count: int) -> Result:
+        spec, memo, self._recording = self.project.cells[""], Memo(), True
+        if not (spec.data.path or spec.data.unlabeled) or spec.is_data_free:
+            raise InputError("There is nothing to choose from. It takes images in data.unlabeled, and a teacher.")
+        sheet = Worksheet(self.project.base, spec, Sources(spec, Files(self.store, memo)).labels_so_far())
+        with self._open("picks", (), partial(graph.plan_picks, PickSettings(count, sheet.typed_digests))):
+            with (run := self.runs[0]).guarded():
+                run.lay_out()
+            self._build([run] if run.wanted else [])
+            with run.guarded():
+                if run.wanted:
+                    _write_picks(run, sheet)
+        return run.result
+
     def _build(self, runs: list[Run]) -> None:
         problem: BaseException | None = None
         try:
@@ -71,13 +91,12 @@ class Command:
             raise problem
 
     @contextlib.contextmanager
-    def _open(self, until: str | None, force: Sequence[str]) -> Iterator[None]:
+    def _open(self, until: str | None, force: Sequence[str], planner: Planner = graph.plan) -> Iterator[None]:
         memo = Memo()
         for cell, spec in self.project.cells.items():
             name = f"{self.project.name}/{cell}" if cell else self.project.name
-            self.runs.append(
-                Run(spec, name, self.out / cell, self.builder, Files(self.store, memo), self._begin, until, force)
-            )
+            files = Files(self.store, memo)
+            self.runs.append(Run(spec, name, self.out / cell, self.builder, files, self._begin, until, force, planner))
         with self._writing:
             try:
                 yield
@@ -120,3 +139,14 @@ class Command:
             result.report = self.out / comparison.PAGE
         except (KdpipeError, OSError) as error:
             result.ended_by(error)
+
+
+def _write_picks(run: Run, sheet: Worksheet) -> None:
+    stage = run.stages["picks"]
+    assert isinstance(stage.settings, PickSettings) and stage.settings.source and isinstance(stage.inputs, PickInputs)
+    picks = Built(stage.folder, PickFacts)
+    if not picks.facts.picks:
+        raise InputError("Every image has a label already.")
+    run.result.details, notes = sheet.write(picks, stage.settings.source, stage.inputs.data.facts)
+    run.result.notes += stage.inputs.guesses.facts.notes + notes
+    run.result.report = sheet.folder / PAGE

@@ -14,13 +14,15 @@ from kdpipe.files import Json, digest_of
 from kdpipe.pipeline import records
 from kdpipe.pipeline.builder import Builder, Order
 from kdpipe.pipeline.stage import AnyStage, unnumbered
-from kdpipe.planning.context import Remarks
+from kdpipe.planning.context import Remarks, Steps
 from kdpipe.planning.files import Files
 from kdpipe.results import Result, StageResult
 from kdpipe.specs.model import Spec
 from kdpipe.stages import graph
 from kdpipe.stages.budget import BUDGET
 from kdpipe.stages.data import DataSettings
+
+Planner = Callable[[Spec, Files, int], Steps[None]]
 
 
 class Run:
@@ -36,8 +38,9 @@ class Run:
         begin: Callable[["Run"], None],
         until: str | None,
         force: Sequence[str],
+        planner: Planner = graph.plan,
     ) -> None:
-        self.spec = spec
+        self.spec, self.planner = spec, planner
         self.outputs = Outputs(out)
         self.builder = builder
         self.store = builder.store
@@ -62,7 +65,7 @@ class Run:
     def lay_out(self) -> None:
         """Builds only the quick stages, which the rest of the graph depends on."""
         resources = self.builder.resources
-        steps = graph.plan(self.spec, self.files, resources.devices * resources.nodes)
+        steps = self.planner(self.spec, self.files, resources.devices * resources.nodes)
         for step in steps:
             if isinstance(step, Remarks):
                 self.remarks += step

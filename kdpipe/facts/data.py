@@ -6,6 +6,8 @@ from typing import Literal
 from kdpipe.record import ALWAYS, Record
 from kdpipe.specs.data import Columns
 
+Keep = Literal["labelled", "unlabeled", "test", "all"]
+
 
 class Noted(Record, kw_only=True):
     """Facts with something to tell the user. The report shows every stage's notes."""
@@ -19,10 +21,12 @@ class Source(Record):
     rows: list[tuple[str, ...]]
     """Each file's digest, and then its `Entry`."""
     root: str
-    keep: Literal["labelled", "unlabeled", "test"]
+    keep: Keep
     columns: Columns
     splits: dict[str, Literal["train", "val", "test", "unlabeled", "ignore"]]
     multi_label: bool | None
+    frames: str = ""
+    """The folder with the sampled frames of its video clips."""
 
 
 class Sizes(Record):
@@ -45,10 +49,21 @@ class LabelledFacts(Noted, kw_only=True):
     folds: int = 0
     crossed: list[str] = field(default_factory=list)
     """The splits whose images are training images too. Only models trained without their fold may score them."""
+    guessed: list[str] = field(default_factory=list)
+    """The splits whose images have no labels. The teacher's answers stand in for them."""
 
     @property
     def is_generated(self) -> bool:
         return self.accuracy_known is not None
+
+    @property
+    def has_test_labels(self) -> bool:
+        return self.accuracy_known is not False and "test" not in self.guessed
+
+    @property
+    def has_enough_labels(self) -> bool:
+        """Whether a network can be trained and validated on the labels alone."""
+        return "val" not in self.guessed and all(self.counts["train"])
 
 
 class DataFacts(LabelledFacts, kw_only=True):
@@ -71,6 +86,8 @@ class DataFacts(LabelledFacts, kw_only=True):
     unlabeled: list[str]
     """Those in packed files."""
     remarks: list[str]
+    pool: int = 0
+    """How many unlabelled training images it holds beside the labelled ones, which `images` counts."""
 
 
 class Augmentation(Record):

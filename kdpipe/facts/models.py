@@ -36,6 +36,8 @@ class Blueprint(Record):
     single_head: bool = False
     """Whether one linear layer replaces a timm model's two averaged heads."""
     label_kind: str = "single"
+    revision: str = ""
+    """The commit of a model from the Hugging Face hub."""
 
 
 class Variant(Record):
@@ -92,6 +94,8 @@ class ModelFacts(Noted, kw_only=True):
     prepared: bool = False
     """Whether the weights file says how its input is prepared."""
     rivals: list[Variant] = field(default_factory=list)
+    reads_text: bool = False
+    """Whether it is the image tower of an image-text model."""
 
 
 class Layer(Record):

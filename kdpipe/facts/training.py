@@ -88,7 +88,7 @@ class NetworkFacts(Noted, kw_only=True):
 
 
 class TargetsFacts(Record):
-    val: Scores
+    val: Scores | None
     columns: list[int]
     least_recall: float
     engine: str

@@ -32,9 +32,9 @@ def seed_everything(seed: int, device: str = "cpu") -> None:
 
 def build(blueprint: Blueprint, job: Job, pretrained: bool = False, seed: int = 0) -> Network:
     seed_everything(seed)
-    body = resolve_name(f"kdpipe.{catalog.model_kind(blueprint.model).build}")(blueprint, job, pretrained)
-    network = Network(body, blueprint)
-    if pretrained and (head := network.head()):
+    kind = catalog.model_kind(blueprint.model)
+    network = Network(resolve_name(f"kdpipe.{kind.build}")(blueprint, job, pretrained), blueprint)
+    if pretrained and not kind.teacher_source and (head := network.head()):
         # A random head's first gradients would scramble the pretrained features.
         nn.init.zeros_(head.weight)
         nn.init.zeros_(head.bias)

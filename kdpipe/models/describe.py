@@ -11,8 +11,9 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from kdpipe.errors import InputError, is_out_of_memory, some
 from kdpipe.facts.models import Blueprint, ModelFacts, ModelRequest, Variant, varied
+from kdpipe.files import file_digest
 from kdpipe.job import Job
-from kdpipe.models import checkpoint, outputs, published, reads, user_file, weights
+from kdpipe.models import checkpoint, hub, outputs, published, reads, user_file, weights
 from kdpipe.models.build import build
 from kdpipe.models.network import Network
 from kdpipe.models.onnx_model import OnnxModel, side_files
@@ -35,6 +36,7 @@ class _Findings:
     prepared: bool = False
     rivals: list[Variant] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    reads_text: bool = False
 
 
 class Settled(NamedTuple):
@@ -48,22 +50,28 @@ class Settled(NamedTuple):
 def settle(role: str, request: ModelRequest, job: Job) -> Settled:
     """The untrained network that is asked for, and what is found out about it."""
     kind, found, read = model_kind(request.model), _Findings(), list[Read]()
+    described = hub.describe(_plain(request), job) if kind.teacher_source == "hub" else None
     with contextlib.ExitStack() as watch:
         if kind.is_code:
             read = watch.enter_context(reads.watching(user_file.locate(request.model, job)))
-        network = _first_working(role, request, job, found, read)
+        asked = _from_hub(request, described, found) if described else _asked_for(role, request, job, found)
+        network = _first_working(role, asked, request, job, found, read)
         facts = _measured(network, found)
         if kind.is_code:  # it may open further files when it trains
             with contextlib.suppress(Exception), torch.no_grad():
                 network.train()(network.example(2))
+    if described:
+        return Settled(network.eval(), facts, read, {str(path): file_digest(path) for path in described.watched})
     downloads = published.weight_files(network.blueprint, job, request.last_seen) if request.pretrained else {}
     network.blueprint = replace(network.blueprint, reads=digests(read), published=next(iter(downloads.values()), ""))
     return Settled(network.eval(), replace(facts, blueprint=network.blueprint), read, downloads)
 
 
-def _first_working(role: str, request: ModelRequest, job: Job, found: _Findings, read: list[Read]) -> Network:
-    kind, blueprint = model_kind(request.model), _asked_for(role, request, job, found)
-    channels = [blueprint.channels, 4 - blueprint.channels]
+def _first_working(
+    role: str, blueprint: Blueprint, request: ModelRequest, job: Job, found: _Findings, read: list[Read]
+) -> Network:
+    kind = model_kind(request.model)
+    channels = [blueprint.channels] if kind.teacher_source else [blueprint.channels, 4 - blueprint.channels]
     if kind.teacher_source == "onnx":
         path = user_file.locate(blueprint.model, job)
         read += [Read.of(file.absolute(), path) for file in side_files(path)]
@@ -81,25 +89,43 @@ def _first_working(role: str, request: ModelRequest, job: Job, found: _Findings,
     raise min(errors, key=lambda error: isinstance(error, _UnsuitedInputError))
 
 
-def _asked_for(role: str, request: ModelRequest, job: Job, found: _Findings) -> Blueprint:
-    """From the spec, then the weights file, then the model's library, then the data."""
-    size, mean, std, library = request.usual_size or [], request.usual_mean or [], request.usual_std or [], None
-    blueprint = Blueprint(
+def _plain(request: ModelRequest) -> Blueprint:
+    return Blueprint(
         request.model,
         request.classes or 0,
         request.channels,
-        size,
-        mean,
-        std,
+        request.usual_size or [],
+        request.usual_mean or [],
+        request.usual_std or [],
         request.imports,
         label_kind=request.label_kind,
     )
+
+
+def _from_hub(request: ModelRequest, model: hub.Description, found: _Findings) -> Blueprint:
+    found.licence, found.labels, found.reads_text = model.licence, model.labels, model.reads_text
+    if request.has_named_classes and request.classes != len(model.labels or ()):
+        raise InputError(
+            f"teacher.classes has {request.classes} names, and the model {len(model.labels or ())} classes."
+        )
+    blueprint = replace(_plain(request), channels=3, bgr=model.bgr, revision=model.revision)
+    blueprint = replace(blueprint, classes=len(model.labels) if model.labels else blueprint.classes)
+    own = varied(blueprint, Variant(model.mean, model.std, size=model.size))
+    return varied(own, Variant(request.mean, request.std, size=request.size))
+
+
+def _asked_for(role: str, request: ModelRequest, job: Job, found: _Findings) -> Blueprint:
+    """From the spec, then the weights file, then the model's library, then the data."""
+    blueprint, library = _plain(request), None
     if is_published(request.model):
         library = published.describe(request.model, bool(request.pretrained or request.weights))
         if request.pretrained and library.licence is None:
             raise InputError(f"{role}: {request.model} has no pretrained weights. Set {role}.pretrained to false.")
         found.licence = library.licence if request.pretrained else None
-        size, single_head = library.size if request.weights else size, request.pretrained and library.two_heads
+        size, single_head = (
+            library.size if request.weights else blueprint.size,
+            request.pretrained and library.two_heads,
+        )
         blueprint = replace(
             blueprint, mean=library.mean, std=library.std, channels=3, size=size, single_head=single_head
         )

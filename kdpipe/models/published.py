@@ -1,8 +1,6 @@
-"""Models from timm, torchvision and transformers, and their published weights."""
+"""Models from timm and torchvision, and their published weights."""
 
 import contextlib
-import errno
-from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -15,13 +13,12 @@ from kdpipe.errors import InputError, KdpipeError, did_you_mean, some
 from kdpipe.facts.models import Blueprint
 from kdpipe.files import file_digest
 from kdpipe.job import Job
-from kdpipe.models import siglip
+from kdpipe.models.downloads import fetching
 from kdpipe.models.weights import is_training_only, load_all_but_head
 from kdpipe.specs.catalog import HUB
 
 IMAGENET_MEAN, IMAGENET_STD = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
 _INCEPTIONS = ("googlenet", "inception_v3")
-_HTTP_CLIENTS = ("httpx", "httpcore", "requests", "urllib", "http.", "socket", "ssl")
 
 
 @dataclass(frozen=True)
@@ -38,8 +35,6 @@ class Published:
 
 def describe(model: str, has_weights: bool) -> Published:
     library, _, name = model.partition(":")
-    if library == "hf":
-        return Published([224, 224], [0.5] * 3, [0.5] * 3, f"apache-2.0 ({name})")
     if library == "torchvision":
         weights = _torchvision_weights(name)
         preset = weights.transforms()
@@ -65,13 +60,11 @@ def with_transform_input(mean: list[float], std: list[float]) -> tuple[list[floa
 
 def build(blueprint: Blueprint, job: Job, pretrained: bool) -> nn.Module:
     library, _, name = blueprint.model.partition(":")
-    builder = {"timm": _build_timm, "torchvision": _build_torchvision, "hf": siglip.build}[library]
-    downloads = pretrained or library == "hf"  # whose layers are described on the hub too
-    with _fetching(f"the pretrained weights of {blueprint.model}") if downloads else contextlib.nullcontext():
+    builder = {"timm": _build_timm, "torchvision": _build_torchvision}[library]
+    with fetching(f"the pretrained weights of {blueprint.model}") if pretrained else contextlib.nullcontext():
         model = builder(name, blueprint, pretrained)
     if pretrained and blueprint.published not in ("", *map(file_digest, _cached(blueprint.model)[:1])):
-        stage = "resolve_teacher" if library == "hf" else "resolve"
-        raise KdpipeError(f"The published weights of {blueprint.model} have changed. To use them, add --force {stage}.")
+        raise KdpipeError(f"The published weights of {blueprint.model} have changed. To use them, add --force resolve.")
     return model
 
 
@@ -86,8 +79,6 @@ def weight_files(blueprint: Blueprint, job: Job, last_seen: dict[str, str]) -> d
 
 def _cached(model: str) -> list[Path]:
     library, _, name = model.partition(":")
-    if library == "hf":
-        return _cached_from_hub(name)
     config = _timm_config(name) if library == "timm" else _torchvision_weights(name)
     if library == "timm" and config.hf_hub_id:
         others = "open_clip_model.safetensors", config.hf_hub_filename or "pytorch_model.bin"
@@ -106,44 +97,13 @@ def _cached_from_hub(name: str, *other_files: str) -> list[Path]:
     return []
 
 
-@contextlib.contextmanager
-def _fetching(what: str) -> Iterator[None]:
-    """Tells a name that does not exist, a failed download and a file that does not load apart."""
-    try:
-        yield
-    except (KdpipeError, MemoryError):
-        raise
-    except Exception as error:  # each HTTP client has errors of its own
-        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EACCES):
-            raise
-        reason = f"({type(error).__name__}: {str(error).strip().partition(chr(10))[0][:200]})"
-        if getattr(getattr(error, "response", None), "status_code", None) in (401, 403, 404):
-            raise InputError(f"The hub does not offer {what}. Check the name, and your access. {reason}") from error
-        if _is_network_error(error):
-            raise KdpipeError(
-                f"Could not download {what}. Check the connection and run again, or set teacher.model and "
-                f"student.model to models that are on this machine. {reason}"
-            ) from error
-        raise KdpipeError(
-            f"Could not load {what}. If the downloaded file is damaged, delete it from the library's cache. {reason}"
-        ) from error
-
-
-def _is_network_error(error: BaseException) -> bool:
-    kinds = type(error).__mro__
-    if isinstance(error, ConnectionError | TimeoutError) or any(k.__module__.startswith(_HTTP_CLIENTS) for k in kinds):
-        return True
-    offline = type(error).__name__ == "LocalEntryNotFoundError"
-    return offline or (error.__cause__ is not None and _is_network_error(error.__cause__))
-
-
 @cache
 def _timm_config(name: str) -> Any:
     import timm
     from huggingface_hub import hf_hub_download, metadata_load
 
     if name.startswith(HUB):
-        with _fetching(f"the description of {name}"):
+        with fetching(f"the description of {name}"):
             try:
                 fields, architecture, _ = timm.models.load_model_config_from_hf(name.removeprefix(HUB))
             except KeyError:

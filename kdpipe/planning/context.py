@@ -127,7 +127,9 @@ class Datasets(Record):
 
     @property
     def teachable(self) -> int:
-        return self.labelled + (self.unlabeled.facts.images["train"] if self.unlabeled else 0)
+        if not self.unlabeled:
+            return self.labelled
+        return self.labelled + (self.unlabeled.facts.pool or self.unlabeled.facts.images["train"])
 
 
 class Setup(Record):
@@ -139,6 +141,7 @@ class Setup(Record):
     data: Datasets
     models: Models
     frames: AnyStage
+    """The held-out images. Until the teachers are planned, they are those of the data stage."""
     augmentation: Augmentation
     rare_detail: bool
     delivered_size: list[int] | None

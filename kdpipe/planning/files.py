@@ -10,7 +10,7 @@ from kdpipe.errors import InputError
 from kdpipe.files import read_json, write_json
 from kdpipe.pipeline.store import Store
 from kdpipe.specs.catalog import model_kind
-from kdpipe.specs.user_code import UNREADABLE, imports_digest
+from kdpipe.specs.user_code import UNREADABLE, folder_digest, imports_digest
 
 T = TypeVar("T")
 _PUBLISHED = "published.json"
@@ -66,6 +66,8 @@ class Files:
     def model(self, name: str) -> tuple[str, str]:
         """A model's or method's name with any path replaced by the file's digest, and a digest of what it imports."""
         kind = model_kind(name)
+        if kind.is_file and kind.is_published:
+            return self._token(name) + ".json", folder_digest(Path(name).parent, self.store.digests.of)
         if not kind.is_code:
             return self._token(name) + Path(name).suffix.lower() if kind.is_file else name, ""
         path, _, factory = name.rpartition(":")

@@ -4,14 +4,13 @@ import os
 from collections.abc import Callable
 from dataclasses import field
 from pathlib import Path
-from typing import Literal
 
 from kdpipe import limits
 from kdpipe.data import notes
 from kdpipe.data.listing import UNLABELED, WHOLE_SPLIT, Entry, Listing, short_name, standing_for
 from kdpipe.data.sources import list_source, list_unlabeled, require_labels
 from kdpipe.errors import InputError
-from kdpipe.facts.data import Source
+from kdpipe.facts.data import Keep, Source
 from kdpipe.files import digest_of
 from kdpipe.planning.files import Files, T
 from kdpipe.record import UNHASHED, Record
@@ -26,6 +25,8 @@ class Content(Record, kw_only=True):
     images: str
     labels: str = field(metadata={"alias": "labels or splits"})
     columns: str | None = None
+    clips: str | None = None
+    """The key of the stage that sampled its video clips."""
     source: Source = field(metadata=UNHASHED)
 
 
@@ -70,16 +71,36 @@ class Sources:
         found.entries = [_as_split(entry, split) for entry in found.entries if entry in kept]
         return found
 
-    def main(self, path: str) -> Listed:
-        def listed() -> Listed:
-            found = self._list(path)
-            for split, other_path in (("val", self.data.val), ("test", self.data.test)):
-                if other_path:
-                    found.entries += (other := self._list_as(other_path, split)).entries
-                    found.take_remarks(other)
-            return self._digested(found, path, "labelled")
+    def _labelled(self, path: str | None) -> Listing:
+        found = self._list(path) if path else Listing("images")
+        for split, other_path in (("val", self.data.val), ("test", self.data.test)):
+            if other_path:
+                found.entries += (other := self._list_as(other_path, split)).entries
+                found.take_remarks(other)
+        return found
 
-        return self._once("main", path, listed)
+    def main(self, path: str) -> Listed:
+        return self._once("main", path, lambda: self._digested(self._labelled(path), path, "labelled"))
+
+    def pooled(self) -> Listed:
+        """The labelled and the unlabelled images as one source."""
+
+        def listed() -> Listed:
+            found = self._labelled(self.data.path)
+            if path:
+                other = list_unlabeled(Path(path), self._skip)
+                named = {os.path.normpath(entry.path) for entry in found.entries}
+                found.entries += [entry for entry in other.entries if os.path.normpath(entry.path) not in named]
+                found.take_remarks(other)
+            return self._digested(found, self.data.path or path or "", "all")
+
+        return self._once("pooled", path := self.data.unlabeled, listed)
+
+    def labels_so_far(self) -> list[Entry]:
+        """Those of data.path alone."""
+        return (
+            [entry for entry in self._list(self.data.path).entries if not entry.is_unlabeled] if self.data.path else []
+        )
 
     def unlabeled(self, main: Listed, in_packs: bool) -> Listed:
         """`data.unlabeled`, and the main source's unlabelled images. With `in_packs`, its packed files have some."""
@@ -114,10 +135,11 @@ class Sources:
     def teacher_data(self, path: str) -> Listed:
         return self._once("teacher", path, lambda: self._digested(self._list(path), path, "labelled"))
 
-    def _digested(self, listing: Listing, path: str, keep: Literal["labelled", "unlabeled", "test"]) -> Listed:
+    def _digested(self, listing: Listing, path: str, keep: Keep) -> Listed:
         root, digest = path if Path(path).is_dir() else str(Path(path).parent), self.files.store.digests.of
-        unlabeled = [entry for entry in listing.entries if entry.is_unlabeled and keep != "unlabeled"]
-        entries = (entry for entry in listing.entries if keep == "unlabeled" or not entry.is_unlabeled)
+        keeps_unlabeled = keep in ("unlabeled", "all")
+        unlabeled = [entry for entry in listing.entries if entry.is_unlabeled and not keeps_unlabeled]
+        entries = (entry for entry in listing.entries if keeps_unlabeled or not entry.is_unlabeled)
         rows = [(digest(e.path, limits.IMAGE_FILE_BYTES if e.format == "image" else None), *e) for e in entries]
         rows.sort(key=lambda row: (row[0], row[2:], row[1]))
         has_columns = any(row[-1] == "parquet" for row in rows)

@@ -7,8 +7,9 @@ from kdpipe.specs.model import Spec
 TINY_SIDE = 64
 """Images up to this size are shifted rather than cropped, and are enlarged for pretrained networks."""
 FEW_CLASSES = 12
-_PHOTO_SIDE = 224
+PHOTO_SIDE = 224
 _FEW_IMAGES, _FOLDS = 500, 3
+_LEAST_LABELS_TO_SPARE, _MOST_GUESSED = 10, 200
 
 
 def rare_classes(counts: list[int]) -> list[int]:
@@ -22,7 +23,7 @@ def is_unbalanced(counts: list[int]) -> bool:
 
 def largest_size(spec: Spec) -> list[int]:
     """The largest that any network will ask for."""
-    sizes = [[_PHOTO_SIDE] * 2, *filter(None, (spec.data.image_size, *(each.image_size for each in spec.teachers)))]
+    sizes = [[PHOTO_SIDE] * 2, *filter(None, (spec.data.image_size, *(each.image_size for each in spec.teachers)))]
     return [max(sides) for sides in zip(*sizes, strict=True)]
 
 
@@ -31,7 +32,25 @@ def folds(spec: Spec, data: DataFacts, teachable: int) -> int:
     asks_for_splits = spec.data.model_fields_set & {"val_fraction", "test_fraction"}
     is_few = teachable + sum(data.images[name] for name in data.cut) <= _FEW_IMAGES
     is_open = spec.leaves_teacher_open and spec.leaves_method_open and not asks_for_splits
-    return _FOLDS if is_open and is_few and data.cut else 0
+    return _FOLDS if is_open and is_few and data.cut and not data.guessed else 0
+
+
+def can_spare_labels(counts: list[int]) -> bool:
+    """Whether some can be held out, where unlabelled images could be. Each of a few labels is worth more in training."""
+    return sum(counts) > _FEW_IMAGES and min(counts) >= _LEAST_LABELS_TO_SPARE
+
+
+def most_guessed(spec: Spec) -> int | None:
+    return None if spec.data.model_fields_set & {"val_fraction", "test_fraction"} else _MOST_GUESSED
+
+
+def augment_without_labels(asked: Augment, data: DataFacts, teacher_sees_views: bool) -> Augment:
+    """Nothing shows whether a flip keeps the class, so it is used only if the teacher labels each flipped view."""
+    is_writing = data.sizes.channels == 1 and max(data.sizes.median) <= TINY_SIDE
+    flips = teacher_sees_views and not (data.images["train"] or is_writing)
+    return Augment(
+        crop=asked.crop is not False, flips=flips if asked.flips is None else asked.flips, colour=asked.colour
+    )
 
 
 def _may_have_rare_detail(asked: Augment, data: DataFacts) -> bool:
@@ -42,6 +61,8 @@ def _may_have_rare_detail(asked: Augment, data: DataFacts) -> bool:
 def needs_evidence(spec: Spec, data: DataFacts, pretrained: bool) -> bool:
     """Besides the augmentation, it shows what the default teachers and a pretrained student are up against."""
     asked, is_open = spec.data.augment, spec.leaves_teacher_open and spec.leaves_method_open
+    if not data.has_enough_labels:
+        return False
     if is_open and pretrained and max(data.sizes.median) > TINY_SIDE:
         return True
     return asked.crop is None or asked.flips is None or _may_have_rare_detail(asked, data)

@@ -5,6 +5,7 @@ from kdpipe.files import Json
 from kdpipe.record import Record
 
 CONVNEXT = "timm:convnext_tiny.fb_in22k"
+SIGLIP = "hf:google/siglip-base-patch16-224"
 MOBILENET_V3 = "timm:mobilenetv3_large_100.ra_in1k"
 MOBILENET_V4 = "timm:mobilenetv4_conv_small.e2400_r224_in1k"
 _SPEEDS = {"cuda": 8.0, "mps": 3.0, "cpu bfloat16": 1.0, "cpu": 0.4}

@@ -6,8 +6,8 @@ from kdpipe.facts.data import Augmentation, AugmentFacts, DataFacts
 from kdpipe.facts.models import Blueprint, Hardware, ModelFacts
 from kdpipe.recipe import relatives
 from kdpipe.recipe.data import TINY_SIDE, is_unbalanced
-from kdpipe.recipe.effort import CONVNEXT, EFFORTS, speed
-from kdpipe.specs.catalog import SIGLIP, family, model_kind
+from kdpipe.recipe.effort import CONVNEXT, EFFORTS, SIGLIP, speed
+from kdpipe.specs.catalog import family, model_kind
 from kdpipe.specs.methods import ON_LABELS
 from kdpipe.specs.model import Spec, Teacher
 
@@ -16,6 +16,17 @@ _PRETRAINED_PROBE_SIDE = 160
 _MOST_SECOND_PASSES = 20_000
 _ENLARGEMENT = 32
 _LEAST_PHOTO_SIDE = 128
+
+
+def teachers(spec: Spec) -> list[Teacher]:
+    """Only an image-text model can teach from the classes' names."""
+    named = {"model": SIGLIP, "image_size": [EFFORTS[spec.effort].side] * 2}
+    return [
+        each.model_copy(update=named | each.model_dump(include=set(named), exclude_none=True))
+        if spec.data.classes and not each.model
+        else each
+        for each in spec.teachers
+    ]
 
 
 def teacher_model(teacher: Teacher) -> str:
@@ -27,7 +38,9 @@ def second_teacher(
 ) -> Teacher | None:
     """SigLIP joins the default teacher where there is time for its pass, and room for it to help."""
     effort = EFFORTS[spec.effort]
-    if not (effort.second_side and spec.leaves_teacher_open and spec.leaves_method_open) or spec.distill.views:
+    if not (effort.second_side and spec.leaves_teacher_open and spec.leaves_method_open):
+        return None
+    if spec.distill.views or spec.data.classes:
         return None
     # General features say little about subtle differences, and tiny images show it nothing that ConvNeXt misses.
     if has_details or max(data.sizes.median) <= TINY_SIDE or images > _MOST_SECOND_PASSES * speed(hardware):

@@ -1,5 +1,7 @@
 """How a teacher is adapted, how much of it is stored, and when it is given up."""
 
+import re
+
 from kdpipe.facts.data import Augmentation, LabelledFacts
 from kdpipe.facts.models import Hardware, ModelFacts
 from kdpipe.facts.training import TargetsFacts
@@ -45,6 +47,14 @@ def method_defaults(spec: Spec, given: Json) -> Json:
     if layers := spec.distill.teacher_layers or spec.distill.student_layers:
         defaults["pairs"] = len(layers)
     return defaults
+
+
+def prompts(classes: dict[str, list[str]]) -> list[list[str]]:
+    """For each class. SigLIP's tokenizer deletes underscores and hyphens, which would join the words."""
+    return [
+        [re.sub(r"[_-]+", " ", f"a photo of {text}.") for text in descriptions or [name]]
+        for name, descriptions in classes.items()
+    ]
 
 
 def finetune_layers(spec: Spec, teacher: Teacher, model: ModelFacts) -> str:

@@ -91,6 +91,9 @@ def compare(results: Sequence[Json], unfinished: Sequence[str] = ()) -> Json:
     elif any("generated" in {stage["name"] for stage in result["stages"]} for result in results):
         notes = [*notes, "A data-free run is validated on its own generated images, so none is recommended."]
         best = None
+    elif len({next((s["id"] for s in result["stages"] if s["name"] == "guesses"), "") for result in results}) > 1:
+        notes = [*notes, "The runs are validated on the answers of different teachers, so none is recommended."]
+        best = None
     elif best:
         notes.append(
             f"Recommended: {best['name']}. On validation images, it has the best {score_name} "

@@ -19,9 +19,11 @@ def _url(content: bytes, kind: str) -> str:
     return f"data:image/{kind};base64,{base64.b64encode(content).decode()}"
 
 
-def photo(pixels: Array, kind: str = "jpeg") -> str:
-    content = io.BytesIO()
-    Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels).save(content, kind, quality=85)
+def photo(pixels: Array, kind: str = "jpeg", side: int | None = None) -> str:
+    """With `side`, at most that large."""
+    content, image = io.BytesIO(), Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)
+    image.thumbnail((side, side) if side else image.size)
+    image.save(content, kind, quality=85)
     return _url(content.getvalue(), kind)
 
 
@@ -31,12 +33,12 @@ def strip(pictures: Array) -> str:
     return photo(row, "png")
 
 
-def curves(histories: dict[str, list[Epoch]]) -> list[str]:
+def curves(histories: dict[str, list[Epoch]], score: str) -> list[str]:
     """Validation accuracy, and training loss."""
     accuracy = {n: [(r.epoch, 100 * r.val.top1) for r in h if r.val] for n, h in histories.items()}
     loss = {name: [(r.epoch, _student_loss(r.losses)) for r in history] for name, history in histories.items()}
     scale = "log" if all(value > 0 for points in loss.values() for _, value in points) else "linear"
-    charts = [_chart("Validation accuracy, %", accuracy, "linear")] if any(accuracy.values()) else []
+    charts = [_chart(f"Validation {score}, %", accuracy, "linear")] if any(accuracy.values()) else []
     return [*charts, _chart("Training loss", loss, scale)]
 
 

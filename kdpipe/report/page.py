@@ -15,6 +15,7 @@ from kdpipe.files import Json, read_json
 from kdpipe.job import Array
 from kdpipe.record import Record
 from kdpipe.report import figures, verdict
+from kdpipe.report.sheets import Sheets
 from kdpipe.report.templating import templates
 
 _MOST_MISTAKES = 18
@@ -26,6 +27,7 @@ class Story(Record):
     """How the run went, beside its results."""
 
     data: LabelledFacts
+    sheets: Sheets | None
     problems: list[str]
     recipe: dict[str, str]
     graph: dict[str, list[str]]
@@ -68,7 +70,7 @@ def render(facts: ReportFacts, story: Story, test: Images, names: list[str], pro
         mistakes=mistakes,
         wrong=len(wrong),
         confusion={"classes": shown, "rows": [[pairs[true, said] for said in shown] for true in shown]},
-        curves=figures.curves(story.histories),
+        curves=figures.curves(story.histories, "agreement" if "val" in story.data.guessed else "accuracy"),
         stages={name: seconds.get(name) for name in graph},
         edges=_edges(graph),
         **(_generated(folders["generated"], facts.classes) if "generated" in folders else {"generated": None}),

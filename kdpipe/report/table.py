@@ -5,7 +5,7 @@ import io
 from collections.abc import Iterable, Sequence
 
 
-def _as_text(cell: object) -> str:
+def as_text(cell: object) -> str:
     if isinstance(cell, float):
         return f"{cell:.4f}"
     text = "" if cell is None else str(cell)
@@ -17,5 +17,5 @@ def as_csv(header: Sequence[str], rows: Iterable[Sequence[object]]) -> bytes:
     text = io.StringIO()
     writer = csv.writer(text)
     writer.writerow(header)
-    writer.writerows([_as_text(cell) for cell in row] for row in rows)
+    writer.writerows([as_text(cell) for cell in row] for row in rows)
     return text.getvalue().encode("utf-8-sig", errors="replace")  # the mark tells Excel that this is UTF-8

@@ -19,6 +19,14 @@ def chance_gate(scores: Scores, classes: list[str]) -> list[Gate]:
     return [Gate(_CHANCE_GATE, round(limit, 4), value, passed=False)] if value < limit else []
 
 
+def judged_on(data: LabelledFacts) -> str:
+    """The split that shows whether the student is at chance.
+
+    A data-free run's validation images are made to fool the student, and a teacher's guesses may be at chance too.
+    """
+    return "test" if data.is_generated or ("val" in data.guessed and data.has_test_labels) else "val"
+
+
 def gates(file: FileFacts, limits: Gates, classes: list[str]) -> list[Gate]:
     recall, asked = dict(zip(classes, file.recall, strict=False)), limits.min_recall
     if isinstance(asked, float):
@@ -49,14 +57,17 @@ def _missed(gate: Gate, data: LabelledFacts) -> str:
     if gate.name != _CHANCE_GATE:
         value = "not measured" if gate.value is None else format(gate.value, ".4g")
         return f"Missed {gate.name}: {value}, and the limit is {gate.limit:g}."
-    kind = {None: "validation", True: "test", False: "generated"}[data.accuracy_known]
-    count = data.images["test" if data.is_generated else "val"]
+    split = judged_on(data)
+    kind = "generated" if data.accuracy_known is False else {"val": "validation", "test": "test"}[split]
+    count, score = data.images[split], "agreement with the teacher" if split in data.guessed else "accuracy"
     said = (
-        f"The student is at chance: its balanced accuracy on {count} {kind} images is {gate.value:.1%}, "
+        f"The student is at chance: its balanced {score} on {count} {kind} images is {gate.value:.1%}, "
         f"and it must reach {gate.limit:.1%}. Check distill.lr and distill.epochs."
     )
-    if not data.is_generated and count < _FEW_IMAGES:
-        more = "add more" if data.folds else "give more in data.val, or raise data.val_fraction"
+    if data.guessed and split == "test":
+        said += " If the teacher is at chance too, check the classes, their order and teacher.mean and teacher.std."
+    elif not data.is_generated and count < _FEW_IMAGES:
+        more = "add more" if data.folds or data.guessed else "give more in data.val, or raise data.val_fraction"
         said += f" A good student can also miss on so few images: {more}."
     return said
 
@@ -87,9 +98,15 @@ def remarks(
         low, high = delivered.interval
         said.append(f"On new images like these, expect an accuracy of {low:.1%} to {high:.1%} (95% interval).")
     else:
+        images = "freshly generated ones" if data.is_generated else f"{data.images['test']} images that it never saw"
         said.append(
-            f"Accuracy is unknown without test images. The file agrees with the teacher on "
-            f"{scores['onnx'].top1:.1%} of freshly generated ones."
+            f"Accuracy is unknown without labelled test images, which data.test can give. The file agrees with the "
+            f"teacher on {scores['onnx'].top1:.1%} of {images}."
+        )
+    if "val" in data.guessed:
+        said.append(
+            "The teacher's answers stood in for labels in choosing the epoch, int8 and the calibration. Judge them by "
+            "the report's sheets of photos. `kdpipe label` picks the photos most worth labelling."
         )
     if delivered.cross_validation:
         said.append(scored_by_folds(delivered.cross_validation, delivered.precision))

@@ -7,9 +7,7 @@ from typing import Literal
 
 from kdpipe.errors import did_you_mean
 
-HUB = "hf-hub:"
-SIGLIP = "hf:google/siglip-base-patch16-224"
-"""Only the recipe names it."""
+HUB, HF = "hf-hub:", "hf:"
 USER_CODE = re.compile(r".+\.py:\w+")
 _USUAL = ("lenet5", "lenet5_half", "mlp_1200", "mlp_800", "cifar_resnet8", "cifar_resnet20", "projection_net")
 _BUILTIN = re.compile(
@@ -71,7 +69,12 @@ class ModelKind:
 
 
 MODEL_KINDS = [
-    ModelKind(f"(timm|torchvision):.*|{SIGLIP}", "models.published:build", is_published=True, is_for_photos=True),
+    ModelKind("(timm|torchvision):.*", "models.published:build", is_published=True, is_for_photos=True),
+    ModelKind(f"{HF}.*", "models.hub:build", is_published=True, is_for_photos=True, teacher_source="hub"),
+    # A Hugging Face model's folder goes by its config.json.
+    ModelKind(
+        r".*\.json", "models.hub:build", is_published=True, is_for_photos=True, is_file=True, teacher_source="hub"
+    ),
     ModelKind(
         r"(?i).*\.onnx",
         "models.onnx_model:build",
@@ -91,7 +94,8 @@ def model_kind(name: str) -> ModelKind:
         return kind
     raise ValueError(
         f'Unknown model "{name}".{did_you_mean(name, _USUAL)} '
-        f"Use a built-in name such as {', '.join(_USUAL)}, or timm:NAME, torchvision:NAME or FILE.py:FUNCTION."
+        f"Use a built-in name such as {', '.join(_USUAL)}, or timm:NAME, torchvision:NAME or FILE.py:FUNCTION. "
+        "A teacher may also be hf:NAME, an ONNX file, or the folder of a bundle or of a Hugging Face model."
     )
 
 

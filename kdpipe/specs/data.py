@@ -1,9 +1,13 @@
 """The spec's `data` block."""
 
+import unicodedata
+from collections import Counter
+from collections.abc import Iterable
 from typing import Annotated, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
+from kdpipe import limits
 from kdpipe.specs.fields import Block, Column, ExistingPath, Size, either
 
 ColumnOrNone = Annotated[Column | Literal[False], either("Give a column's name, its number counting from 1, or false.")]
@@ -19,6 +23,43 @@ def _single_label(several: bool) -> bool:
     if several:
         raise ValueError("kdpipe cannot yet learn several labels an image.")
     return several
+
+
+def _described(classes: object) -> object:
+    if isinstance(classes, list) and all(isinstance(name, str) for name in classes):
+        _refuse_repeats(classes)
+        return {name: [] for name in classes}
+    if not isinstance(classes, dict):
+        raise ValueError('Give a list of names in quotes, such as ["glass", "paper"], or descriptions by name.')
+    return {name: [said] if isinstance(said, str) else said or [] for name, said in classes.items()}
+
+
+def _plain(text: str) -> str:
+    return " ".join(unicodedata.normalize("NFC", text.encode(errors="replace").decode()).split())
+
+
+def _refuse_repeats(names: Iterable[str]) -> None:
+    # Single letters may differ by their case alone.
+    keys = Counter(name if len(name) == 1 else name.casefold().replace("_", " ") for name in map(_plain, names))
+    if repeated := [key for key, count in keys.items() if count > 1]:
+        raise ValueError(f'"{repeated[0]}" is given twice. Letter case and spacing make no class.')
+
+
+def _classes(described: dict[str, list[str]]) -> dict[str, list[str]]:
+    _refuse_repeats(described)
+    if not 2 <= len(described) <= limits.CLASSES:
+        raise ValueError(f"A classifier needs at least two classes, and can have {limits.CLASSES:,}.")
+    texts = [text for name, said in described.items() for text in (name, *said)]
+    if not all(0 < len(_plain(text)) <= limits.CLASS_TEXT for text in texts):
+        raise ValueError(f"Each name and description needs 1 to {limits.CLASS_TEXT:,} characters.")
+    return {_plain(name): [_plain(text) for text in said] for name, said in described.items()}
+
+
+Classes = Annotated[
+    dict[str, list[str]],
+    BeforeValidator(_described, json_schema_input_type=list[str] | dict[str, str | list[str]]),
+    AfterValidator(_classes),
+]
 
 
 class Augment(Block):
@@ -52,7 +93,7 @@ class Columns(Block):
 
 
 class Data(Block):
-    """The labelled images."""
+    """The images."""
 
     path: ExistingPath | None = None
     """Class folders, a label list, Parquet files, IDX files, CIFAR batches or an .npz file."""
@@ -61,7 +102,9 @@ class Data(Block):
     test: ExistingPath | None = None
     """Test images that lie elsewhere."""
     unlabeled: ExistingPath | None = None
-    """A folder of extra images for the teacher to label."""
+    """A folder of images or video clips for the teacher to label."""
+    classes: Classes | None = None
+    """The classes' names, or descriptions by name. With them, few images need a label, or none."""
     image_size: Size | None = None
     """The student's input size."""
     fit: Literal["stretch", "crop"] = "stretch"

@@ -22,7 +22,10 @@ from pydantic import (
 
 from kdpipe import limits
 from kdpipe.errors import did_you_mean
-from kdpipe.specs.catalog import HUB, SIGLIP, USER_CODE, model_kind
+from kdpipe.specs.catalog import HF, HUB, USER_CODE, builtin, model_kind
+
+# A bundle's float file teaches better than its int8 one.
+_MODEL_FILES = ("config.json", "student.float.onnx", "student.onnx", "bundle/student.float.onnx", "bundle/student.onnx")
 
 
 def _describe_fields(schema: dict[str, Any], block: type[BaseModel]) -> None:
@@ -77,9 +80,21 @@ def _with_library(name: str) -> str:
 
 def model_name(name: str, info: ValidationInfo) -> str:
     kind = model_kind(name := _with_library(name))
-    if name == SIGLIP:
-        raise ValueError(f"Only the default recipe can use {name}.")
     return _user_code(name, info) if kind.is_code else _existing_file(name, info) if kind.is_file else name
+
+
+def teacher_name(name: str, info: ValidationInfo) -> str:
+    """A folder goes by the file in it that is the model, or that describes it."""
+    folder = locate(name.removeprefix(HF), (info.context or {}).get("base", Path.cwd()))
+    if name.removeprefix(HF).strip() and not builtin(name) and os.path.isdir(folder):  # noqa: PTH112
+        if found := next(filter(Path.is_file, (folder / each for each in _MODEL_FILES)), None):
+            return str(found)
+        raise ValueError(f"{folder} holds neither a Hugging Face model's config.json nor a bundle's student.onnx.")
+    if name.startswith(HF) and not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?(@[\w./-]+)?", name.removeprefix(HF), re.ASCII):
+        raise ValueError(f'"{name}" is neither a folder nor a name on the hub, such as hf:google/vit-base-patch16-224.')
+    if re.fullmatch(r"[\w-]+/[\w.-]+(?<!\.onnx)", name, re.IGNORECASE) and not os.path.exists(folder):  # noqa: PTH110
+        raise ValueError(f'There is no folder {folder}. For a model on Hugging Face, write "hf:{name}".')
+    return model_name(name, info)
 
 
 def trainable_model(name: str, info: ValidationInfo) -> str:

@@ -28,10 +28,10 @@ from kdpipe.specs.fields import (
     Share,
     Size,
     either,
-    model_name,
     one_of,
     per_channel,
     run_name,
+    teacher_name,
     trainable_model,
 )
 from kdpipe.specs.methods import INIT_METHODS, METHODS, ON_LABELS, SETTINGS, USER_METHOD, MethodEntry
@@ -53,8 +53,8 @@ class Training(Block):
 class Teacher(Training):
     """The large model. It has one origin: epochs, pretrained or weights."""
 
-    model: Annotated[str, AfterValidator(model_name)] | None = None
-    """A built-in name, timm:NAME, torchvision:NAME, FILE.py:FUNCTION or FILE.onnx."""
+    model: Annotated[str, AfterValidator(teacher_name)] | None = None
+    """A built-in name, timm:NAME, torchvision:NAME, hf:NAME, FILE.py:FUNCTION, FILE.onnx, or a model's or bundle's folder."""
     pretrained: bool | None = None
     """Download the model's published weights. The default for timm and torchvision models."""
     weights: ExistingFile | None = None
@@ -95,7 +95,9 @@ class Teacher(Training):
 
     @property
     def origin(self) -> Literal["weights", "pretrained", "trained"]:
-        if self.weights or self._brings_weights:
+        if self.model and self._brings_weights:
+            return "pretrained" if is_published(self.model) else "weights"
+        if self.weights:
             return "weights"
         published = (not self.model or is_published(self.model)) and not self.epochs and not self.data
         return "pretrained" if (published if self.pretrained is None else self.pretrained) else "trained"
@@ -103,7 +105,9 @@ class Teacher(Training):
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         origins = [name for name in ("epochs", "pretrained", "weights") if getattr(self, name)]
-        if len(origins) + self._brings_weights > 1:
+        if self.source == "hub" and (self.epochs or self.weights or self.pretrained is False):
+            raise ValueError("A Hugging Face model comes with its weights. To adapt it, use finetune.")
+        if self.source != "hub" and len(origins) + self._brings_weights > 1:
             raise ValueError("Give one origin: epochs, pretrained, weights or an ONNX file. To adapt it, use finetune.")
         if self.pretrained and self.model and not is_published(self.model):
             raise ValueError("Only timm: and torchvision: models can be pretrained.")
@@ -112,8 +116,8 @@ class Teacher(Training):
         unused = [name for name in (*Training.model_fields, "data") if getattr(self, name) is not None]
         if self.origin != "trained" and unused:
             raise ValueError(f"{', '.join(unused)}: only for a teacher that is trained here. Use finetune to adapt it.")
-        if self.origin != "weights" and self.classes:
-            raise ValueError("classes: only for weights or an ONNX file. Other teachers learn the data's classes.")
+        if self.classes and not (self.weights or self._brings_weights):
+            raise ValueError("classes: only for a teacher that has classes of its own. Did you mean data.classes?")
         if self.weights_key and not self.weights:
             raise ValueError("weights_key: only with weights.")
         if self.origin != "weights" and self.channel_order:
@@ -326,7 +330,7 @@ class Spec(Sweepable):
     def method(self) -> str:
         if "method" in self.distill.model_fields_set:
             return self.distill.method
-        if not self.data.path and self.teachers[0].weights:
+        if not (self.data.path or self.data.unlabeled) and self.teachers[0].weights:
             return "data_free"
         # A grown student goes on with the labels, as in the papers: it knows all that its teacher does.
         return ON_LABELS if self.init and self.init.grows else self.distill.method
@@ -349,6 +353,11 @@ class Spec(Sweepable):
     def is_data_free(self) -> bool:
         return self.entry.needs == "no data"
 
+    @property
+    def labels_are_optional(self) -> bool:
+        """Whether the classes come from the spec or the teacher, and not from the labels."""
+        return bool(self.data.classes or not self.data.path) and not self.is_data_free
+
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         if self.student.model == "auto" and not (self.gates.max_latency_ms or self.gates.max_size_mb):
@@ -357,8 +366,15 @@ class Spec(Sweepable):
             raise ValueError("An ONNX teacher gives outputs only, so init and finetune cannot use it.")
         if any(each in self.teachers[:number] for number, each in enumerate(self.teachers)):
             raise ValueError("Two of the teachers are the same. Give each its own model or seed.")
-        if not self.data.path and not self.is_data_free:
-            raise ValueError("data.path: This key is required, except for data_free and dafl with teacher.weights.")
+        if not (self.data.path or self.data.unlabeled or self.is_data_free):
+            raise ValueError(
+                "data.path: This key or data.unlabeled is required, except for data_free and dafl with teacher.weights."
+            )
+        if self.labels_are_optional and not (self.data.classes or self.teachers[0].model):
+            raise ValueError(
+                "data.unlabeled: without data.path, nothing says what the classes are. Name them in data.classes, or "
+                "give a teacher that has classes."
+            )
         if self.distill.add and self.is_data_free:
             raise ValueError(f"distill.add: {self.method} takes no other losses, since it has no images or labels.")
         return self

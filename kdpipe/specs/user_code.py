@@ -3,12 +3,14 @@
 import ast
 import contextlib
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
 from kdpipe.files import digest_of, file_digest
 
 UNREADABLE = "unreadable"
+_MODEL_SUFFIXES = (".json", ".safetensors", ".bin", ".model", ".txt")
 
 
 class Read(NamedTuple):
@@ -64,3 +66,9 @@ def local_imports(path: Path) -> list[Path]:
                     options = (place.with_suffix(".py"), place / "__init__.py")
                     found += [option for option in options if option not in found and option.is_file()]
     return found[1:]
+
+
+def folder_digest(folder: Path, digest: Callable[[Path], str] = file_digest) -> str:
+    """Of the files that describe a Hugging Face model, its weights and its tokenizer."""
+    files = [path for path in sorted(folder.iterdir()) if path.suffix in _MODEL_SUFFIXES and path.is_file()]
+    return digest_of({path.name: digest(path) for path in files if not path.name.startswith(".")})

@@ -5,12 +5,13 @@ from dataclasses import field, replace
 from importlib.util import find_spec
 
 from kdpipe.data import notes
+from kdpipe.data.listing import VIDEO
 from kdpipe.errors import InputError, did_you_mean, some
-from kdpipe.facts.data import DataFacts, Source
+from kdpipe.facts.data import DataFacts, Noted, Source
 from kdpipe.pipeline.stage import AnyStage, Stage, StageKind, numbered
 from kdpipe.planning.context import Datasets, Objective, Planning, Remarks, Steps
 from kdpipe.planning.sources import Content, Listed, Sources
-from kdpipe.recipe.data import folds, largest_size
+from kdpipe.recipe.data import folds, largest_size, most_guessed
 from kdpipe.record import UNHASHED, Built, Nothing, Record
 from kdpipe.specs.model import Spec
 
@@ -27,12 +28,28 @@ class DataSettings(Content, kw_only=True):
     shape: list[int] | None = None
     test_only: bool = False
     label_kind: str = "single"
+    classes: list[str] | None = None
+    """Where they do not follow from the labels."""
+    most_guessed: int | None = None
+    """The largest split to cut from unlabelled images."""
+
+
+class ClipsSettings(Record):
+    clips: list[str]
+    side: int
+    skip_unreadable: bool
+    source: Source = field(metadata=UNHASHED)
 
 
 class FramesSettings(Record):
     shape: list[int]
     fit: str
     source: Source = field(metadata=UNHASHED)
+
+
+class GuessedInputs(Record):
+    data: Built[DataFacts]
+    guesses: Built[Record]
 
 
 class FoldsSettings(Record):
@@ -43,10 +60,12 @@ class OnData(Record):
     data: Built[DataFacts]
 
 
+CLIPS = StageKind("clips:sample", ("clips",), ClipsSettings, Nothing, Noted, quick=True)
 DATA = StageKind("data:main", ("data",), DataSettings, Nothing, DataFacts, revision=3, quick=True)
 EXTRA = StageKind("data:extra", ("unlabeled", "teacher_data"), DataSettings, OnData, DataFacts, revision=3, quick=True)
 FOLDS = StageKind("data:in_folds", ("folds",), FoldsSettings, OnData, DataFacts, quick=True)
 FRAMES = StageKind("data:frames", ("frames",), FramesSettings, OnData, Nothing)
+GUESSED_FRAMES = StageKind("data:guessed_frames", FRAMES.names, FramesSettings, GuessedInputs, Nothing)
 
 
 def _settings(spec: Spec, listed: Listed, *splits: str) -> DataSettings:
@@ -70,10 +89,24 @@ def _plan_main(planning: Planning, listed: Listed, settings: DataSettings) -> St
     return data
 
 
-def plan(planning: Planning, objective: Objective) -> Steps[Datasets]:
+def _plan_clips(planning: Planning, listed: Listed) -> Steps[Listed]:
+    """Gives the source with its video clips sampled."""
+    spec, source = planning.spec, listed.content.source
+    if not (clips := sorted({row[0] for row in source.rows if row[-1] == VIDEO})):
+        return listed
+    settings = ClipsSettings(clips, 2 * max(largest_size(spec)), spec.data.skip_unreadable, source)
+    yield (stage := planning.stage(CLIPS, settings, Nothing()))
+    content = replace(listed.content, clips=stage.key, source=replace(source, frames=str(stage.folder)))
+    return replace(listed, content=content, notes=listed.notes + stage.facts.notes)
+
+
+def plan(planning: Planning, objective: Objective, classes: list[str] | None) -> Steps[Datasets]:
+    """With `classes`, one stage holds the labelled and the unlabelled images."""
     spec, sources = planning.spec, Sources(planning.spec, planning.files)
-    listed = sources.main(spec.data.path or "")
-    data = yield from _plan_main(planning, listed, _settings(spec, listed, "val", "test"))
+    listed = (yield from _plan_clips(planning, sources.pooled())) if classes else sources.main(spec.data.path or "")
+    settings = _settings(spec, listed, "val", "test")
+    settings = replace(settings, classes=classes, most_guessed=most_guessed(spec)) if classes else settings
+    data = yield from _plan_main(planning, listed, settings)
 
     def plan_extra(name: str, what: str, extra: Listed, settings: DataSettings) -> Steps[Stage[DataFacts]]:
         yield (
@@ -89,8 +122,12 @@ def plan(planning: Planning, objective: Objective) -> Steps[Datasets]:
         return stage
 
     unlabeled, of_teachers = None, [data] * len(objective.teachers)
-    if (objective.needs or spec.init) and (spec.data.unlabeled or listed.unlabeled or data.facts.unlabeled):
-        extra = sources.unlabeled(listed, in_packs=bool(data.facts.unlabeled))
+    if classes:
+        _check_teachable(spec, objective, data.facts)
+        unlabeled = data if data.facts.pool and (objective.needs or spec.init) else None
+        yield Remarks(images={"unlabeled": data.facts.pool} if unlabeled else {})
+    elif (objective.needs or spec.init) and (spec.data.unlabeled or listed.unlabeled or data.facts.unlabeled):
+        extra = yield from _plan_clips(planning, sources.unlabeled(listed, in_packs=bool(data.facts.unlabeled)))
         settings = replace(_settings(spec, extra), shape=data.facts.shape)
         unlabeled = yield from plan_extra("unlabeled", "Unlabelled images", extra, settings)
         yield Remarks(images={"unlabeled": unlabeled.facts.images["train"]})
@@ -103,6 +140,22 @@ def plan(planning: Planning, objective: Objective) -> Steps[Datasets]:
         datasets = yield from _plan_folds(planning, datasets, count)
     check_recall_gates(spec, dict(zip(data.facts.classes, datasets.main.facts.counts["test"], strict=True)))
     return datasets
+
+
+def _check_teachable(spec: Spec, objective: Objective, data: DataFacts) -> None:
+    if not data.has_test_labels and (spec.gates.min_accuracy, spec.gates.min_recall) != (None, None):
+        raise InputError(
+            "gates: accuracy is unknown without labelled test images. Give data.test, or remove that gate."
+        )
+    if data.has_enough_labels:
+        return
+    # Feature maps teach nothing to the student's head.
+    reads_answers = objective.needs - {"maps"} or (objective.needs and any(each.imports for each in objective.methods))
+    if not (reads_answers and objective.teachers) or (spec.init and spec.init.grows):
+        name = spec.init.method if spec.init and spec.init.grows else spec.method
+        raise InputError(f'{name} learns the classes from labels, and there are too few. Use "kd", or add it.')
+    if any(each.origin == "trained" and not each.data for each in objective.teachers):
+        raise InputError("There are too few labels to train a teacher. Give teacher.weights or teacher.data.")
 
 
 def _plan_folds(planning: Planning, datasets: Datasets, count: int) -> Steps[Datasets]:
@@ -129,13 +182,18 @@ def check_recall_gates(spec: Spec, tested: dict[str, int]) -> None:
         raise InputError(f"gates.min_recall cannot be checked: the test split has no images of {some(missing)}.")
 
 
-def plan_frames(planning: Planning, data: Stage[DataFacts], size: list[int], channels: int) -> Steps[AnyStage]:
-    """The stage that has the held-out images as the device will prepare them."""
-    if (shape := [*size, channels]) == data.facts.shape:
+def plan_frames(
+    planning: Planning, data: Stage[DataFacts], size: list[int], channels: int, guesses: AnyStage | None = None
+) -> Steps[AnyStage]:
+    """The stage that has the held-out images as the device will prepare them. `guesses` has the labels they lack."""
+    if (shape := [*size, channels]) == data.facts.shape and not guesses:
         return data
     decoded = data.needs.get("data", data)  # folds are dealt from a decoded stage
     assert isinstance(decoded.settings, DataSettings)
     settings = FramesSettings(shape, planning.spec.data.fit, decoded.settings.source)
     disk = (data.facts.images["val"] + data.facts.images["test"]) * math.prod(shape)
-    yield (frames := planning.stage(FRAMES, settings, OnData(data), disk=disk))
+    if guesses:
+        yield (frames := planning.stage(GUESSED_FRAMES, settings, GuessedInputs(data, guesses), disk=disk))
+    else:
+        yield (frames := planning.stage(FRAMES, settings, OnData(data), disk=disk))
     return frames

@@ -104,6 +104,7 @@ def _check(spec: Spec) -> None:
         "init": spec.init,
         "finetune": spec.finetune,
         "data.unlabeled": spec.data.unlabeled,
+        "data.classes": spec.data.classes,
     }
     needing_images |= {"data.val": spec.data.val, 'student.model "auto"': spec.student.model == "auto"}
     if refused := [setting for setting, value in needing_images.items() if value]:

@@ -158,7 +158,7 @@ class ReportInputs(Record):
 
 EVALUATE = StageKind("evaluate:evaluate", ("evaluate",), Nothing, EvaluateInputs, EvaluateFacts, revision=2)
 EXPORT = StageKind("export:export", ("export",), ExportSettings, ExportInputs, ExportFacts, revision=2)
-QUANTIZE = StageKind("quantize:quantize", ("quantize",), QuantizeSettings, QuantizeInputs, QuantizeFacts, revision=2)
+QUANTIZE = StageKind("quantize:quantize", ("quantize",), QuantizeSettings, QuantizeInputs, QuantizeFacts, revision=3)
 LATENCY = StageKind(
     "export:latency", ("latency",), TimingConditions, LatencyInputs, LatencyFacts, revision=2, alone=True
 )

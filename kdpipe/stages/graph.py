@@ -11,12 +11,12 @@ from kdpipe.facts.delivery import Timings
 from kdpipe.pipeline.stage import AnyStage
 from kdpipe.planning.context import Objective, Planning, Remarks, Setup, Steps
 from kdpipe.planning.files import Files
-from kdpipe.recipe.data import augmentation, has_rare_detail, is_subtle
+from kdpipe.recipe.data import augment_without_labels, augmentation, has_rare_detail, is_subtle
 from kdpipe.recipe.models import delivered_size, freezes_lower, second_teacher
 from kdpipe.record import from_json
 from kdpipe.specs.load import parse, read_bytes
 from kdpipe.specs.model import Spec
-from kdpipe.stages import augment, data, data_free, delivery, objective, resolve, student, teacher
+from kdpipe.stages import augment, data, data_free, delivery, guesses, objective, resolve, student, teacher
 
 
 def plan(spec: Spec, files: Files, devices: int) -> Steps[None]:
@@ -29,6 +29,13 @@ def plan(spec: Spec, files: Files, devices: int) -> Steps[None]:
     yield delivery.plan_report(planning, steps)
 
 
+def plan_picks(asked: guesses.PickSettings, spec: Spec, files: Files, devices: int) -> Steps[None]:
+    """The stages that choose which images to label."""
+    planning = Planning(spec, files, devices, None)
+    setup = yield from _set_up(planning, (yield from objective.plan(planning)))
+    yield from guesses.plan_picks(setup, (yield from teacher.plan(setup)).tutors, asked)
+
+
 def _up_to_the_report(planning: Planning) -> Steps[None]:
     goal = yield from objective.plan(planning)
     training = data_free.plan if planning.spec.is_data_free else _with_data
@@ -37,18 +44,29 @@ def _up_to_the_report(planning: Planning) -> Steps[None]:
 
 
 def _with_data(planning: Planning, goal: Objective) -> Steps[delivery.Trained]:
-    images = yield from data.plan(planning, goal)
+    setup = yield from _set_up(planning, goal)
+    teachers, main = (yield from teacher.plan(setup)), setup.data.main
+    guessed = (yield from guesses.plan(setup, teachers.tutors)) if main.facts.guessed else None
+    size = setup.delivered_size or setup.models.student.facts.blueprint.size
+    frames = yield from data.plan_frames(planning, main, size, main.facts.shape[2], guessed)
+    return (yield from student.plan(replace(setup, frames=frames), teachers))
+
+
+def _set_up(planning: Planning, goal: Objective) -> Steps[Setup]:
+    """The quick stages."""
+    images = yield from data.plan(planning, goal, (yield from resolve.plan_classes(planning)))
     hardware = yield from resolve.plan_hardware(planning)
     models = yield from resolve.plan(planning, goal, images)
     evidence = yield from augment.plan(planning, hardware, images.main, models.student)
     spec, asked, facts = planning.spec, planning.spec.data.augment, images.main.facts
+    if not facts.has_enough_labels:
+        asked = augment_without_labels(asked, facts, not any(each.facts.reads_text for each in models.teachers))
     subtle = is_subtle(facts, evidence, models.student.pretrained)
     used, rare_detail = augmentation(asked, evidence, subtle), has_rare_detail(asked, facts, evidence)
     yield augment.in_words(asked, used, evidence, rare_detail)
     student_size, has_details = models.student.facts.blueprint.size, subtle or rare_detail
     if size := delivered_size(spec, student_size, used, facts):
         yield Remarks(recipe={"student": f"; delivered for {size[0]} x {size[1]} px"})
-    frames = yield from data.plan_frames(planning, images.main, size or student_size, facts.shape[2])
     if second := second_teacher(spec, hardware, facts, images.teachable, evidence, has_details):
         model = yield from resolve.plan_second_teacher(planning, second, facts)
         goal, models = (
@@ -58,9 +76,7 @@ def _with_data(planning: Planning, goal: Objective) -> Steps[delivery.Trained]:
         images = replace(images, of_teachers=[images.main] * 2)
     if frozen := freezes_lower(spec, models.student.facts, models.student.pretrained, rare_detail):
         yield Remarks(recipe={"student": "; only its last stage learns"})
-    setup = Setup(planning, hardware, goal, images, models, frames, used, rare_detail, size, frozen)
-    teachers = yield from teacher.plan(setup)
-    return (yield from student.plan(setup, teachers))
+    return Setup(planning, hardware, goal, images, models, images.main, used, rare_detail, size, frozen)
 
 
 def _device_timings(path: str | None) -> Timings | None:

@@ -5,6 +5,7 @@ from kdpipe.facts.training import MethodChoice
 from kdpipe.files import Json
 from kdpipe.pipeline.stage import StageKind
 from kdpipe.planning.context import Objective, Planning, Remarks, Steps
+from kdpipe.recipe.models import teachers
 from kdpipe.recipe.teaching import method_defaults
 from kdpipe.record import Nothing
 from kdpipe.specs.methods import METHODS, SETTINGS, MethodEntry, Need, Setting
@@ -52,7 +53,7 @@ def plan(planning: Planning) -> Steps[Objective]:
         raise InputError(f"{spec.init.method if spec.init else spec.method} needs a single teacher, not an ensemble.")
     # Without a teacher from the spec, the first generation is a student too.
     has_teachers = spec.init or (needs and (spec.teachers[0].model or not spec.entry.generations))
-    objective = Objective(methods, needs, " + ".join(words), spec.teachers if has_teachers else [])
+    objective = Objective(methods, needs, " + ".join(words), teachers(spec) if has_teachers else [])
     if spec.distill.views not in (None, "live") and objective.is_live:
         notes.append("The teacher runs at every step to give its feature maps, so distill.views is not used.")
     if not (needs or spec.init) and ("teacher" in spec.model_fields_set or spec.data.unlabeled):

@@ -14,7 +14,7 @@ from kdpipe.planning.context import Datasets, Model, Models, Objective, Planning
 from kdpipe.recipe import models as recipe
 from kdpipe.recipe import relatives
 from kdpipe.recipe.budget import candidates
-from kdpipe.recipe.data import TINY_SIDE
+from kdpipe.recipe.data import PHOTO_SIDE, TINY_SIDE
 from kdpipe.recipe.teaching import HINTS, starts_from_hints
 from kdpipe.record import Nothing
 from kdpipe.specs.catalog import is_published, model_kind
@@ -52,7 +52,9 @@ class TeacherFacts(TrialFacts):
 
 HARDWARE = StageKind("resolve:machine", ("hardware",), Nothing, Nothing, Hardware, quick=True)
 RESOLVE = StageKind("resolve:models", ("resolve",), ResolveSettings, Nothing, ResolveFacts, revision=3, quick=True)
-RESOLVE_TEACHER = StageKind("resolve:teacher", ("resolve_teacher",), TeacherSettings, Nothing, TeacherFacts, quick=True)
+RESOLVE_TEACHER = StageKind(
+    "resolve:teacher", ("resolve_teacher", "classes"), TeacherSettings, Nothing, TeacherFacts, quick=True
+)
 
 
 def plan_hardware(planning: Planning) -> Steps[Hardware]:
@@ -100,6 +102,28 @@ def plan_second_teacher(planning: Planning, asked: Teacher, data: DataFacts) -> 
     return model
 
 
+def plan_classes(planning: Planning) -> Steps[list[str] | None]:
+    """Where they do not follow from the labels. A teacher's outputs that have no names are numbered."""
+    spec, asked = planning.spec, planning.spec.teachers[0]
+    if not spec.labels_are_optional:
+        return None
+    if named := spec.data.classes or asked.classes:
+        return list(named)
+    model, facts = recipe.teacher_model(asked), None
+    if asked.origin == "weights" or asked.source == "hub":
+        size = [PHOTO_SIDE] * 2 if model_kind(model).is_for_photos else recipe.teacher_size_without_data(model)
+        request = replace(_teacher(planning, asked, size, None), channels=3, usual_mean=[0.0], usual_std=[1.0])
+        facts = (
+            yield from plan_trial(planning, RESOLVE_TEACHER, TeacherSettings(request), stage_names("classes"))
+        ).model
+    if not facts or not (facts.labels or asked.origin == "weights"):
+        raise InputError(
+            "data.unlabeled: without data.path, nothing says what the classes are, since this teacher has none of its "
+            "own. Name them in data.classes."
+        )
+    return facts.labels or list(map(str, range(facts.blueprint.classes)))
+
+
 def plan_without_data(planning: Planning, objective: Objective) -> Steps[Models]:
     spec, asked, name = planning.spec, planning.spec.teachers[0], recipe.student_model(planning.spec)
     if model_kind(model := recipe.teacher_model(asked)).is_code and not asked.image_size:
@@ -132,7 +156,7 @@ def _resolve(
     facts = yield from plan_trial(planning, RESOLVE, settings, trials or stage_names("resolve"))
     names = [*(recipe.teacher_model(asked) for asked in objective.teachers), *student_names]
     models = [
-        Model(Path(name).name if model_kind(name).is_file else name, found, request.pretrained)
+        Model(_shown(name), found, request.pretrained)
         for name, found, request in zip(names, facts.teachers + facts.students, teachers + students, strict=True)
     ]
     student, *companions = models[len(teachers) :]
@@ -146,6 +170,12 @@ def _resolve(
     reads = dict(facts.reads)
     methods = [replace(each, reads=digests(reads[each.method])) if each.imports else each for each in objective.methods]
     return Models(models[: len(teachers)], student, companions, facts.pairs, methods)
+
+
+def _shown(model: str) -> str:
+    """Without its path. A Hugging Face model's folder goes by its own name."""
+    kind, path = model_kind(model), Path(model)
+    return model if not kind.is_file else path.parent.name if kind.is_published else path.name
 
 
 def _pairing(block: str, asked: Paired, method: str, entry: MethodEntry) -> Pairing:

@@ -15,7 +15,7 @@ from kdpipe.record import UNHASHED, Built, Nothing, Record
 from kdpipe.specs.methods import METHODS, ON_LABELS, SETTINGS, Need
 from kdpipe.specs.model import Init
 from kdpipe.stages.delivery import Trained
-from kdpipe.stages.teacher import OnTeacher, ScoreFacts, ScoreSettings, Tutor, plan_targets, plan_test
+from kdpipe.stages.teacher import OnTeacher, ScoreFacts, ScoreSettings, Teachers, Tutor, plan_targets, plan_test
 
 
 class Start(Record, kw_only=True):
@@ -91,11 +91,13 @@ SAME = StageKind("select:same", ("baseline",), Nothing, Trainee, NetworkFacts)
 SELECT = StageKind("select:better", ("select",), Nothing, Rivals, NetworkFacts)
 
 
-def plan(setup: Setup, teachers: list[tuple[Tutor, Stage[ScoreFacts]]]) -> Steps[Trained]:
+def plan(setup: Setup, teachers: Teachers) -> Steps[Trained]:
     spec, data, options = setup.spec, setup.data.main, setup.objective.methods[0].options
-    tutors, tests = [tutor for tutor, _ in teachers], [test for _, test in teachers]
+    tutors, tests, has_baseline = teachers.tutors, list(teachers.tests), spec.baseline and data.facts.has_enough_labels
     init = baseline = None
     if spec.entry.starts_from_baseline(options):
+        if not data.facts.has_enough_labels:
+            raise InputError(f"With these settings, {spec.method} starts from the baseline, which needs more labels.")
         if spec.init:
             raise InputError(
                 f"With these settings, {spec.method} starts from the baseline, so it cannot also use init."
@@ -103,14 +105,14 @@ def plan(setup: Setup, teachers: list[tuple[Tutor, Stage[ScoreFacts]]]) -> Steps
         init = baseline = yield from _plan_baseline(setup, warm_start=True)
     elif spec.init or "init" in setup.models.pairs:
         init = yield from _plan_init(setup, spec.init or HINTS, tutors[0])
-    if spec.baseline and may_fall_back(spec, setup.rare_detail):
+    if has_baseline and may_fall_back(spec, setup.rare_detail):
         baseline = yield from _plan_baseline(setup, warm_start=False)
     timed, earlier = [tutor.network for tutor in tutors], []
     if spec.entry.generations:
         *earlier, student = yield from _plan_generations(setup, init, tutors, tests, spec.entry.generations(options))
     else:
         student = yield from _plan_distill(setup, "distill", init, tutors, baseline=baseline)
-    if spec.baseline and not baseline:
+    if has_baseline and not baseline:
         baseline = yield from _plan_baseline(setup, bool(spec.init and spec.init.grows), student)
     selected = None
     if baseline and spec.leaves_method_open:

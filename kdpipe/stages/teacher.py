@@ -2,7 +2,8 @@
 
 from dataclasses import field
 
-from kdpipe.errors import InputError, some
+from kdpipe.data.labels import positions_among
+from kdpipe.errors import InputError, did_you_mean, some
 from kdpipe.facts.data import Augmentation, DataFacts, LabelledFacts, Noted
 from kdpipe.facts.models import ModelFacts
 from kdpipe.facts.training import LoopSettings, NetworkFacts, TargetsFacts
@@ -24,6 +25,12 @@ class TuningSettings(FinetuneSettings, LoopSettings, kw_only=True):
 
     views: int
     """How many are stored of what the frozen layers give."""
+
+
+class NamesSettings(Record):
+    prompts: list[list[str]]
+    """For each class."""
+    model: ModelFacts = field(metadata=UNHASHED)
 
 
 class OnTeacher(Record):
@@ -60,6 +67,7 @@ FINETUNE = StageKind(
 TUNING = StageKind(
     FINETUNE.task, FINETUNE.names, TuningSettings, OnTeacher, NetworkFacts, FINETUNE.revision, parallel=True
 )
+FROM_NAMES = StageKind("names:adapt", FINETUNE.names, NamesSettings, OnTeacher, NetworkFacts, parallel=True)
 TARGETS = StageKind(
     "teacher:targets", ("targets",), TargetsSettings, OnTeacher, TargetsFacts, revision=3, parallel=True
 )
@@ -76,8 +84,14 @@ class Tutor(Record):
     columns: list[int]
 
 
-def plan(setup: Setup) -> Steps[list[tuple[Tutor, Stage[ScoreFacts]]]]:
-    spec, data, planned = setup.spec, setup.data.main, []
+class Teachers(Record):
+    tutors: list[Tutor]
+    tests: list[Stage[ScoreFacts]]
+    """None where the test images have no labels."""
+
+
+def plan(setup: Setup) -> Steps[Teachers]:
+    spec, data, planned = setup.spec, setup.data.main, Teachers([], [])
     members = [
         Member(
             numbered("teacher", position),
@@ -96,6 +110,9 @@ def plan(setup: Setup) -> Steps[list[tuple[Tutor, Stage[ScoreFacts]]]]:
     for position, (member, columns) in enumerate(zip(members, matched, strict=True)):
         asked, model, source = member.asked, member.model, source_of(member.asked)
         network = yield from source.plan(setup, member, source.columns(member, data.facts.classes))
+        if columns and asked.origin == "weights" and not (member.outputs or data.facts.has_enough_labels):
+            order = f"The teacher's outputs are taken to be {some(data.facts.classes)}, in order."
+            yield Remarks([f"{order} If not, name them in teacher.classes."])
         if columns is None:
             network = yield from _plan_finetune(setup, numbered("finetune", position), member, network)
         # A teacher that the user did not choose is no mistake of theirs.
@@ -105,11 +122,13 @@ def plan(setup: Setup) -> Steps[list[tuple[Tutor, Stage[ScoreFacts]]]]:
         )
         name = numbered("targets", position)
         tutor = yield from plan_targets(setup, name, network, model, origin, check, columns, have_new_heads)
-        may_have_seen_test = source.may_know_users_images(member) and "test" in data.facts.cut
-        settings = ScoreSettings(tutor.columns, model, may_have_seen_test, teaching.test_sample(spec, data.facts))
-        images = 0 if "test" in data.facts.crossed else settings.images or data.facts.images["test"]
-        yield (test := plan_test(setup.planning, position, settings, OnTeacher(data, network), images))
-        planned.append((tutor, test))
+        planned.tutors.append(tutor)
+        if data.facts.has_test_labels:
+            may_have_seen_test = source.may_know_users_images(member, columns) and "test" in data.facts.cut
+            settings = ScoreSettings(tutor.columns, model, may_have_seen_test, teaching.test_sample(spec, data.facts))
+            images = 0 if "test" in data.facts.crossed else settings.images or data.facts.images["test"]
+            yield (test := plan_test(setup.planning, position, settings, OnTeacher(data, network), images))
+            planned.tests.append(test)
     return planned
 
 
@@ -118,12 +137,33 @@ def _columns(setup: Setup, member: Member) -> list[int] | None:
     source, classes = source_of(member.asked), setup.data.main.facts.classes
     if not setup.spec.finetune and (columns := source.columns(member, classes)):
         return columns
+    if not (setup.data.main.facts.has_enough_labels or _learns_from_names(setup, member)):
+        raise InputError(_why_it_cannot_teach(setup, member))
     if setup.spec.finetune is False or not member.asked.has_layers:
         raise InputError(
             f"The teacher's {member.model.blueprint.classes} outputs are not the data's {len(classes)} classes "
             f"({some(classes, 5)}). {source.advice}."
         )
     return None
+
+
+def _learns_from_names(setup: Setup, member: Member) -> bool:
+    has_new_head = teaching.finetune_layers(setup.spec, member.asked, member.model) == "head"
+    return bool(setup.spec.data.classes and member.model.reads_text and has_new_head)
+
+
+def _why_it_cannot_teach(setup: Setup, member: Member) -> str:
+    classes, advice = setup.data.main.facts.classes, "Leave out teacher.model, and the classes' names will teach."
+    if setup.spec.finetune:
+        return "finetune: there are too few labels to tune the teacher."
+    if member.outputs:
+        lacked = [name for name, at in zip(classes, positions_among(member.outputs, classes), strict=True) if at < 0]
+        lacks = f"The teacher lacks these classes: {some(lacked)}.{did_you_mean(lacked[0], member.outputs)}"
+        return f"{lacks} There are too few labels to adapt it. {advice}"
+    if member.asked.origin == "weights":
+        count = member.model.blueprint.classes
+        return f"The teacher's {count} outputs are not the {len(classes)} classes. Name them all in teacher.classes."
+    return f"This teacher cannot read the classes' names, and there are too few labels to adapt it. {advice}"
 
 
 def _pass_flops(setup: Setup, images: int) -> int:
@@ -137,6 +177,15 @@ def _affordable_views(setup: Setup, images: int) -> int:
 
 def _plan_finetune(setup: Setup, name: str, member: Member, network: Stage[NetworkFacts]) -> Steps[Stage[NetworkFacts]]:
     model, images, inputs = member.model, setup.data.labelled, OnTeacher(setup.data.main, network)
+    if _learns_from_names(setup, member):
+        named = NamesSettings(teaching.prompts(setup.spec.data.classes or {}), model)
+        inputs, seconds = (
+            OnTeacher(setup.data.main, network, setup.data.unlabeled),
+            setup.data.teachable * model.seconds,
+        )
+        yield (stage := setup.planning.stage(FROM_NAMES, named, inputs, name, seconds, 4 * model.parameters))
+        yield Remarks(recipe={name: f"a new head from the classes' names{' and the labels' * bool(images)}"})
+        return stage
     settings = FinetuneSettings(layers=teaching.finetune_layers(setup.spec, member.asked, model), model=model)
     if settings.layers != "head":
         tuning = TuningSettings(
@@ -178,7 +227,8 @@ def plan_targets(
     columns = columns or list(range(len(data.main.facts.classes)))
     settings = TargetsSettings(views, setup.augmentation if views > 1 else Nothing(), columns, origin, check, model)
     inputs = OnTeacher(data.main, network, data.unlabeled if views else None)
-    seconds = (views * images - (has_new_head and views == 1) * data.labelled) * model.seconds
+    seen = (images if network.kind is FROM_NAMES else data.labelled) if has_new_head and views == 1 else 0
+    seconds = (views * images - seen) * model.seconds
     yield (targets := setup.planning.stage(TARGETS, settings, inputs, name, seconds, 4 * views * images * model.width))
     words = {0: "no stored views", 1: "one pass over each whole frame"}.get(
         views, f"{views} stored views of each image"

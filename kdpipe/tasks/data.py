@@ -1,10 +1,12 @@
 """Stages that decode images, check them, remove leaks and cut splits."""
 
+import math
 import shutil
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,19 +15,31 @@ from kdpipe.data import folds, similar, split
 from kdpipe.data.decode import Shape, Survey, decode_all, survey, why_unreadable
 from kdpipe.data.images import INDEX, Images, Records
 from kdpipe.data.items import Item
-from kdpipe.data.labels import class_order, spelling_key
+from kdpipe.data.labels import class_order, positions_among, spelling_key
 from kdpipe.data.listing import SPLITS, is_usual
 from kdpipe.data.reading import read_source
 from kdpipe.errors import InputError, bullets, did_you_mean, some
 from kdpipe.facts.data import DataFacts, Sizes
 from kdpipe.files import digest_of
 from kdpipe.job import Array, Job
-from kdpipe.recipe.data import TINY_SIDE
+from kdpipe.recipe.data import TINY_SIDE, can_spare_labels
 from kdpipe.record import Built, Nothing
-from kdpipe.stages.data import DATA, EXTRA, FOLDS, FRAMES, DataSettings, FoldsSettings, FramesSettings, OnData
+from kdpipe.stages.data import (
+    DATA,
+    EXTRA,
+    FOLDS,
+    FRAMES,
+    GUESSED_FRAMES,
+    DataSettings,
+    FoldsSettings,
+    FramesSettings,
+    GuessedInputs,
+    OnData,
+)
 from kdpipe.tasks import implements
 
 _CLUSTERS = "clusters.npy"
+_LEAST_TO_TEACH = 8
 
 
 @implements(DATA)
@@ -61,9 +75,22 @@ def in_folds(job: Job[FoldsSettings, OnData]) -> DataFacts:
 
 @implements(FRAMES)
 def frames(job: Job[FramesSettings, OnData]) -> Nothing:
+    return _frames(job, job.inputs.data, np.load(job.inputs.data.folder / "index.npy"))
+
+
+@implements(GUESSED_FRAMES)
+def guessed_frames(job: Job[FramesSettings, GuessedInputs]) -> Nothing:
+    """The teacher's answers are the labels of the splits that have none."""
+    data, index = job.inputs.data, np.load(job.inputs.data.folder / "index.npy")
+    for name in data.facts.guessed:
+        logits = np.load(job.inputs.guesses.folder / f"{name}-logits.npy")
+        index["label"][index["split"] == SPLITS.index(name)] = logits.argmax(1)
+    return _frames(job, data, index)
+
+
+def _frames(job: Job[FramesSettings, object], data: Built[DataFacts], index: Array) -> Nothing:
     """Validation and test images exactly as the device will prepare them, from the original files."""
-    data, (height, width, channels) = job.inputs.data, job.settings.shape
-    index = np.load(data.folder / "index.npy")
+    height, width, channels = job.settings.shape
     index = index[index["split"] > 0]
     positions, items = np.unique(index["position"]), read_source(job.settings.source).items
     chosen = [items[position] for position in positions]
@@ -79,7 +106,7 @@ def _build(job: Job[DataSettings, object], held_out: Built[DataFacts] | None) ->
     source = read_source(settings.source)
     items = source.items
     if not items:
-        raise InputError("None of the images has a label.")
+        raise InputError("None of the images has a label." if settings.source.keep != "all" else "There are no images.")
     limits.refuse_over(len({item.label for item in items}), limits.CLASSES, "classes")
     surveyed = job.once("survey", Survey, lambda: survey(items, settings.pixel_range, job))
     sizes, pixel_range = surveyed.sizes, surveyed.pixel_range
@@ -94,13 +121,15 @@ def _build(job: Job[DataSettings, object], held_out: Built[DataFacts] | None) ->
         advice = "Mend or remove them, or set data.skip_unreadable to true"
         raise InputError(bullets(f"{len(unreadable)} of {len(items)} images cannot be read. {advice}:", unreadable))
 
-    classes = class_order({item.label for item, area in zip(items, areas, strict=True) if area} - {""})
-    numbers = {name: number for number, name in enumerate(classes)}
+    found = class_order({item.label for item, area in zip(items, areas, strict=True) if area} - {""})
+    classes, numbers = _classes(found, settings.classes)
     labels = np.array([numbers.get(item.label, -1) for item in items])
     given = np.array([SPLITS.index(item.split or "train") for item in items])
     # Content alone sets the order, so that names and the kind of source change nothing.
     positions = np.lexsort((given, labels, hashes))
     positions = positions[areas[positions] > 0]
+    # An image that has been labelled since still lies among the unlabelled ones.
+    positions = positions[(labels[positions] >= 0) | ~np.isin(hashes[positions], hashes[labels >= 0])]
     items, hashes, labels, given = [items[p] for p in positions], hashes[positions], labels[positions], given[positions]
     thumbnails = _thumbnails(records, positions, job.scratch / "thumbnails.npy", job)
     # Distinct tiny pictures, such as two handwritten ones, are as alike as the frames of a burst.
@@ -110,32 +139,39 @@ def _build(job: Job[DataSettings, object], held_out: Built[DataFacts] | None) ->
     catalogue = split.Catalogue(
         hashes, areas[positions], labels, split.group_numbers([item.group for item in items]), links
     )
-    tolerance = split.tolerances(catalogue, loosest)
+    # Where they may be held out, unlabelled images are split as one more class.
+    sorts = replace(catalogue, labels=np.where(labels < 0, len(classes), labels)) if settings.classes else catalogue
+    tolerance = split.tolerances(sorts, loosest)
     splits = split.drop_leaks(catalogue, tolerance, given)
     if held_out:
         kept_apart = set(held_out.facts.held_out_groups)
         splits[[not kept_apart.isdisjoint(item.group.split("\t")) for item in items]] = split.DROPPED
         splits[_copies_of_held_out(hashes, thumbnails, [item.label for item in items], held_out, job)] = split.DROPPED
-    shares = {SPLITS.index(name): share for name, share in settings.shares.items()}
-    shares = {number: share for number, share in shares.items() if number not in splits}
-    splits = split.cut(catalogue, tolerance, splits, shares)
+    cutting = _cut(sorts, tolerance, splits, labels, len(classes), settings)
+    splits, guessed = cutting.splits, cutting.guessed
 
     kept, groups = splits != split.DROPPED, _splits_of_groups(items, splits)
     index = np.rec.fromarrays([positions[kept], labels[kept], splits[kept]], dtype=INDEX)
     np.save(job.out / "index.npy", index)
     np.save(job.out / _CLUSTERS, split.clusters_of(catalogue, tolerance)[kept])
     counts = _counts(labels, splits, len(classes))
-    if classes and not settings.test_only:
+    images = {name: int((splits == number).sum()) for number, name in enumerate(SPLITS)}
+    pool = images["train"] - sum(counts["train"]) if settings.classes else 0
+    if pool or guessed:
+        _check_pool(images)
+    elif classes and not settings.test_only:
         _check_classes(classes, counts, list(settings.shares), int((~kept).sum()), sorted(groups))
-    crowded = [classes[label] for label in np.unique(labels[tolerance < loosest])]
+    crowded = [classes[label] for label in np.unique(labels[tolerance < loosest]) if label >= 0]
     mean, std = _colour_statistics(records, positions[splits == split.TRAIN])
     content = [shape, settings.fit, classes, *(part[kept].tolist() for part in (hashes, labels, splits))]
     return DataFacts(
         classes=classes,
         counts=counts,
         label_kind=settings.label_kind,
-        images={name: int((splits == number).sum()) for number, name in enumerate(SPLITS)},
-        cut=[SPLITS[number] for number in sorted(shares)],
+        images=images | {"train": images["train"] - pool},
+        pool=pool,
+        cut=cutting.cut,
+        guessed=guessed,
         shape=list(shape),
         sizes=sizes,
         pixel_range=pixel_range,
@@ -150,8 +186,56 @@ def _build(job: Job[DataSettings, object], held_out: Built[DataFacts] | None) ->
         held_out_groups=sorted(group for group, numbers in groups.items() if numbers != {split.TRAIN}),
         turned=len(np.union1d(links.first[links.turned], links.second[links.turned])),
         unlabeled=source.unlabeled,
-        remarks=source.remarks,
+        remarks=source.remarks + cutting.remarks,
     )
+
+
+def _classes(found: list[str], given: list[str] | None) -> tuple[list[str], dict[str, int]]:
+    """The classes, and the number of each label that was found."""
+    # A teacher whose outputs have no names takes those of the labels.
+    is_nameless = given == list(map(str, range(len(found)))) and not all(map(str.isdigit, found))
+    classes = found if is_nameless or not given else given
+    numbers = dict(zip(found, positions_among(classes, found), strict=True))
+    if unknown := [name for name, number in numbers.items() if number < 0]:
+        raise InputError(
+            f"These labels are none of the classes: {some(unknown)}.{did_you_mean(unknown[0], classes)} The classes, "
+            f"from data.classes or the teacher, are {some(classes)}."
+        )
+    return classes, numbers
+
+
+class _Cutting(NamedTuple):
+    splits: Array
+    cut: list[str]
+    guessed: list[str]
+    remarks: list[str]
+
+
+def _cut(
+    images: split.Catalogue, tolerance: Array, splits: Array, labels: Array, classes: int, settings: DataSettings
+) -> _Cutting:
+    """Cuts the splits that the data lacks: from the labelled images if they can be spared, or else from the others."""
+    unlabelled, remarks = (labels < 0) & (splits == split.TRAIN), []
+    guesses = settings.classes and unlabelled.any() and not can_spare_labels(_counts(labels, splits, classes)["train"])
+    if guesses and split.TEST not in splits and split.VAL in splits:
+        splits = np.where(splits == split.VAL, split.TEST, splits)
+        remarks = ["The labelled validation images serve as test images, so that they give a fair accuracy."]
+    shares = {number: settings.shares[name] for number, name in enumerate(SPLITS) if name in settings.shares}
+    shares = {number: share for number, share in shares.items() if number not in splits}
+    names, among = [SPLITS[number] for number in shares], labels >= 0
+    if guesses:
+        clusters, most = split.clusters_of(images, tolerance), (settings.most_guessed or math.inf) / unlabelled.sum()
+        among = ~np.isin(clusters, clusters[labels >= 0])
+        shares = {number: min(share, most) for number, share in shares.items()}
+    return _Cutting(split.cut(images, tolerance, splits, shares, among), names, names if guesses else [], remarks)
+
+
+def _check_pool(images: dict[str, int]) -> None:
+    if not all(images.values()) or images["train"] < _LEAST_TO_TEACH:
+        raise InputError(
+            f"Too few distinct images: {images['train']} are left for training, {images['val']} for validation and "
+            f"{images['test']} for testing. Copies, bursts and the frames of a clip stay together. Add more."
+        )
 
 
 def _counts(labels: Array, splits: Array, classes: int) -> dict[str, list[int]]:
@@ -228,7 +312,7 @@ def _conflicts(items: Sequence[Item], hashes: Array) -> list[list[str]]:
     same = defaultdict(list)
     for item, digest in zip(items, hashes.tolist(), strict=True):
         same[digest].append(item)
-    conflicting = (group for group in same.values() if len({item.label for item in group}) > 1)
+    conflicting = (group for group in same.values() if len({item.label for item in group} - {""}) > 1)
     return [[f"{item.name} ({item.label})" for item in group] for group in conflicting]
 
 

@@ -1,6 +1,7 @@
 """Stages that choose the delivered file, bundle it and report on it."""
 
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 
@@ -8,7 +9,7 @@ from kdpipe.data import notes
 from kdpipe.data.images import Images
 from kdpipe.data.reading import read_source
 from kdpipe.export.bundle import write_bundle
-from kdpipe.facts.data import DataFacts, Noted
+from kdpipe.facts.data import DataFacts, LabelledFacts, Noted
 from kdpipe.facts.delivery import BundleFacts, Confidence, CrossValidation, ReportFacts
 from kdpipe.facts.training import NetworkFacts
 from kdpipe.job import Job
@@ -18,8 +19,9 @@ from kdpipe.recipe.data import is_unbalanced
 from kdpipe.recipe.delivery import choose
 from kdpipe.record import Built, Nothing
 from kdpipe.report import page, verdict
+from kdpipe.report.sheets import class_sheets
 from kdpipe.report.table import as_csv
-from kdpipe.stages.data import DATA, FOLDS
+from kdpipe.stages.data import DATA, FOLDS, GUESSED_FRAMES
 from kdpipe.stages.data_free import GENERATED
 from kdpipe.stages.delivery import (
     BUNDLE,
@@ -34,6 +36,7 @@ from kdpipe.stages.delivery import (
     ReportInputs,
     ReportSettings,
 )
+from kdpipe.stages.guesses import GUESS
 from kdpipe.stages.student import TRAIN
 from kdpipe.tasks import implements
 
@@ -42,7 +45,7 @@ from kdpipe.tasks import implements
 def bundle(job: Job[BundleSettings, BundleInputs]) -> BundleFacts:
     settings, inputs, stages = job.settings, job.inputs, job.inputs.stages
     timed = settings.device or inputs.latency.facts
-    data = inputs.data.facts
+    data = _with_guesses(inputs.data.facts, inputs.frames.folder)
     int8 = inputs.quantize.facts.search if inputs.quantize else None
     files = {name: stage.facts.files[name] for name, stage in stages.items()}
     files = {name: replace(file, latency=timed.latency_ms.get(file.architecture)) for name, file in files.items()}
@@ -57,9 +60,10 @@ def bundle(job: Job[BundleSettings, BundleInputs]) -> BundleFacts:
     contents = {
         file: (stages[name].folder / f"{name}{files[name].suffix}").read_bytes() for file, name in offered.items()
     }
-    # A data-free run's validation images are made to fool the student. Its test images are real, if any are.
-    at_chance = verdict.chance_gate(files[chosen] if data.is_generated else files[chosen].val, data.classes)
-    kind, is_known = label_kind(data.label_kind), data.accuracy_known is not False
+    at_chance = verdict.chance_gate(
+        files[chosen] if verdict.judged_on(data) == "test" else files[chosen].val, data.classes
+    )
+    kind, is_known = label_kind(data.label_kind), data.has_test_labels
     tested = np.load(stages[chosen].folder / f"{chosen}-test.npy"), Images(inputs.frames.folder, "test").labels
     crossing = CrossValidation(data.folds, data.images[data.crossed[0]], data.crossed) if data.folds else None
     facts = BundleFacts(
@@ -83,12 +87,21 @@ def bundle(job: Job[BundleSettings, BundleInputs]) -> BundleFacts:
     return facts
 
 
+def _with_guesses(data: LabelledFacts, frames: Path) -> LabelledFacts:
+    """Counts the images without labels by the teacher's answers."""
+    guessed = {
+        name: np.bincount(Images(frames, name).labels, minlength=len(data.classes)).tolist() for name in data.guessed
+    }
+    return replace(data, counts=data.counts | guessed)
+
+
 def _confidence(job: Job[BundleSettings, BundleInputs], precision: str) -> Confidence:
     inputs, data, temperature = job.inputs, job.inputs.data.facts, job.inputs.export.facts.temperature
     logits = {split: np.load(inputs.stages[precision].folder / f"{precision}-{split}.npy") for split in ("val", "test")}
     labels, kind = {split: Images(inputs.frames.folder, split).labels for split in logits}, label_kind(data.label_kind)
     thresholds, asked = [], job.settings.gates.min_recall
-    if not data.is_generated and len(data.classes) == 2 and all(len(set(values)) == 2 for values in labels.values()):
+    has_labels = not (data.is_generated or data.guessed)
+    if has_labels and len(data.classes) == 2 and all(len(set(values)) == 2 for values in labels.values()):
         rarer = data.classes[int(np.argmin(data.counts["train"]))]
         for name, least in (asked if isinstance(asked, dict) else {rarer: asked or 0.9}).items():
             number = data.classes.index(name)
@@ -107,7 +120,12 @@ def report(job: Job[ReportSettings, ReportInputs]) -> ReportFacts:
     inputs, everything = job.inputs, {name: stage.facts for name, stage in job.inputs.stages.items()}
     real, quantized = inputs.find(DATA), inputs.find(QUANTIZE)
     labelled, delivered = inputs.find(GENERATED) or _folds_in_use(inputs) or inputs.the(DATA), inputs.the(BUNDLE).facts
-    data, evaluated, here = labelled.facts, inputs.the(EVALUATE).facts, inputs.the(LATENCY).facts
+    held_out = inputs.the(GUESSED_FRAMES).folder if labelled.facts.guessed else labelled.folder
+    data, evaluated, here = (
+        _with_guesses(labelled.facts, held_out),
+        inputs.the(EVALUATE).facts,
+        inputs.the(LATENCY).facts,
+    )
     precision, chosen = delivered.precision, delivered.files[delivered.precision]
     scores, latencies = evaluated.scores | {"onnx": chosen}, {"teacher": here.teacher, "onnx": chosen.latency}
     gains = (evaluated.gain, evaluated.teacher_gain) if inputs.the(TRAIN).facts.distilled else (None, None)
@@ -127,16 +145,19 @@ def report(job: Job[ReportSettings, ReportInputs]) -> ReportFacts:
         notes=said + [note for found in everything.values() if isinstance(found, Noted) for note in found.notes],
     )
 
-    test = Images(labelled.folder, "test")
+    test = Images(held_out, "test")
     logits = np.load(Exported(inputs.the(EXPORT), quantized).stages[precision].folder / f"{precision}-test.npy")
     probabilities = label_kind(data.label_kind).probabilities(logits / delivered.confidence.temperature)
-    names = [f"generated image {number}" for number in range(len(test))]
+    names, sheets = [f"generated image {number}" for number in range(len(test))], None
     if real and job.settings.source:
         items = read_source(job.settings.source).items
-        names = [
-            items[position].name
-            for position in Images(labelled.folder if data.folds else real.folder, "test").positions
-        ]
+        names = [items[at].name for at in Images(labelled.folder if data.folds else real.folder, "test").positions]
+        if guesses := inputs.find(GUESS):
+            train = Images(real.folder, "train", real.folder)
+            chances = label_kind(data.label_kind).probabilities(np.load(guesses.folder / "train-logits.npy"))
+            rows = np.arange(train.labelled, len(chances))
+            heap = train.only(rows)
+            sheets = class_sheets(heap, [items[at].name for at in heap.positions], chances[rows], data.classes)
     answers = [
         (name, data.classes[row.argmax()], float(row.max()), data.classes[label])
         for name, row, label in zip(names, probabilities, test.labels, strict=True)
@@ -146,6 +167,7 @@ def report(job: Job[ReportSettings, ReportInputs]) -> ReportFacts:
     sources = [found for found in everything.values() if isinstance(found, DataFacts)]
     story = page.Story(
         data=data,
+        sheets=sheets,
         problems=list(dict.fromkeys(note for found in sources for note in notes.problems(found))),
         recipe=job.settings.recipe,
         graph=job.settings.graph,

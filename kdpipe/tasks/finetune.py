@@ -23,7 +23,7 @@ from kdpipe.tasks import implements
 from kdpipe.tasks.fitting import fit, publish, training_images, view_labels
 from kdpipe.training import held_out
 from kdpipe.training.frozen import FrozenTeacher
-from kdpipe.training.head import Head, fit_head, fit_heads_by_fold
+from kdpipe.training.head import Head, fit_head, fit_heads_by_fold, install
 from kdpipe.training.inference import store_outputs
 from kdpipe.training.machine import Machine
 from kdpipe.training.targets import StoredViews, head_file, view_file
@@ -52,16 +52,12 @@ def _adapt(job: Job[FinetuneSettings, OnTeacher], network: Network, machine: Mac
         if network.head() and 2 * np.prod(joint.shape) * len(train) * settings.views <= _MOST_STORED_BYTES:
             return _last_blocks_on_stored_views(cast(Job[TuningSettings, OnTeacher], job), network, joint.name, machine)
     if layer := network.head():
-        _install(_new_head(job, network), layer)
+        install(_new_head(job, network), layer)
     elif settings.layers == "head":
         raise InputError('finetune.layers: this teacher does not end in a linear layer. Use "all".')
     if not isinstance(settings, TuningSettings):
         return replace(publish(job, network), crossed=job.inputs.data.facts.crossed)
     return fit(job, settings, Labels(network.cpu(), Teaching(), UNSMOOTHED), machine, train, val)
-
-
-def _install(head: Head, layer: nn.Linear) -> None:
-    layer.weight.data, layer.bias.data = (torch.from_numpy(part).to(layer.weight.device) for part in head)
 
 
 def _new_head(job: Job[FinetuneSettings, OnTeacher], network: Network) -> Head:
@@ -129,7 +125,7 @@ def _last_blocks_on_stored_views(
     *views, val_features = features([*stored, stored_val], before, "a first head")
     fitted = fit_head(views, train.labels, val_features, val.labels, head.out_features)
     # Softened, or the training images, which it gets right already, would give no gradient.
-    _install(fitted.softened(_SOFTENING), head)
+    install(fitted.softened(_SOFTENING), head)
     method = _OnStoredViews(network, upper, StoredViews(job.team.share(lambda: folder)))
     facts = fit(job, job.settings, method, machine, train, val, job.settings.views)
     features(stored, job.out, "the tuned teacher's features")

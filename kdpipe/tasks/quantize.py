@@ -171,9 +171,7 @@ class Search:
 
     def _repaired(self, trial: Int8Trial, images: int) -> bytes:
         method = Repair(self._content(trial), self._simplified, self.settings.size, self.train.channels)
-        rows = (
-            self.train.sample(images) if len(self.train) == self.train.labelled else np.arange(len(self.train))[:images]
-        )
+        rows = self.train.sample(images)
         feed = Feed(self.train, Augmentation(**vars(self.settings.augmentation)), _REPAIR_BATCH, 0, _CPU, rows=rows)
         rate = float(np.clip(trial.divergence / 10, *_REPAIR_RATES))
         schedule = Schedule(min(30, round(images / len(rows))), feed.batch_size, "adamw", rate, 0.0, 0)

@@ -109,7 +109,7 @@ def models(job: Job[ResolveSettings, Nothing]) -> ResolveFacts:
 
 @implements(RESOLVE_TEACHER)
 def teacher(job: Job[TeacherSettings, Nothing]) -> TeacherFacts:
-    found = settle("second teacher", job.settings.request, job)
+    found = settle("teacher", job.settings.request, job)
     return TeacherFacts(
         _timed(found, Machine.of(job)), reads=[], published={job.settings.request.model: found.published}
     )

@@ -59,9 +59,10 @@ def from_file(job: Job[FileSettings, FileInputs]) -> NetworkFacts:
         return publish(job, network)
     order = 'channel_order "bgr", ' if found.bgr else ""
     output = f' Its output "{found.output}" is read.' if found.output else ""
+    judged = "gave the steadiest answers" if "val" in job.inputs.data.facts.guessed else "did best on validation images"
     note = (
         f"The spec leaves open how the teacher's input is prepared. Of the usual ways, image_size {found.size}, {order}"
-        f"mean {found.mean} and std {[round(value, 4) for value in found.std]} did best on validation images.{output}"
+        f"mean {found.mean} and std {[round(value, 4) for value in found.std]} {judged}.{output}"
     )
     return publish(job, network, note)
 
@@ -70,31 +71,35 @@ def from_file(job: Job[FileSettings, FileInputs]) -> NetworkFacts:
 def targets(job: Job[TargetsSettings, OnTeacher]) -> TargetsFacts:
     settings, network, train = job.settings, load(job.inputs.teacher, job), training_images(job.inputs)
     classes = job.inputs.data.facts.classes
-    is_unconfirmed = settings.origin == "weights"
     val = Images(job.inputs.data.folder, "val").first(max(_PLENTY_OF_EVIDENCE, 20 * len(classes)))
     frames, head = WholeFrames(network, settings.model, job), head_of(network, settings.columns)
     features = frames.store(val, job.scratch / "val.npy", "validation images")
     val_logits = fair_logits(job.inputs.teacher, "val", lambda: head.logits(features))
-    logits, labels = val_logits, val.labels
-    if len(val) < _ENOUGH_EVIDENCE and is_unconfirmed:
-        some = train.only(train.sample(_ENOUGH_EVIDENCE))
-        more = head.logits(frames.store(some, job.scratch / "some.npy", "training images"))
-        logits, labels = np.concatenate([logits, more]), np.concatenate([labels, some.labels])
-    if not np.isfinite(logits).all():
+    if not np.isfinite(val_logits).all():
         raise InputError("The teacher's outputs are NaN or infinite. Check its weights.")
-    scores = network.label_kind.scores(logits, labels)
-    if settings.check and is_unconfirmed:
-        checks.refuse_other_order(logits, labels, classes)
-    if settings.check:
-        checks.refuse_near_chance(scores, len(classes), settings.origin)
+    if settings.check and val.labelled:
+        _check(job, frames, head, val_logits, val.labels)
     _save_heads(job, head, features)
 
     if settings.views == 1:
         frames.store(train, view_file(job.out, 0), "training images")
     engine = _store_views(job, network, train) if settings.views > 1 else frames.engine
+    if not val.labelled:
+        return TargetsFacts(None, settings.columns, 0.0, engine)
     val_scores = network.label_kind.scores(val_logits, val.labels)
     least_recall = float(cautious_recalls(val_logits, val.labels).min())
     return TargetsFacts(val_scores, settings.columns, least_recall, engine)
+
+
+def _check(job: Job[TargetsSettings, OnTeacher], frames: WholeFrames, head: Head, logits: Array, labels: Array) -> None:
+    """Given the validation images' logits. Training images count too, if the teacher has not learnt from them here."""
+    classes, origin, train = job.inputs.data.facts.classes, job.settings.origin, Images(job.inputs.data.folder, "train")
+    if origin == "weights":
+        if len(labels) < _ENOUGH_EVIDENCE and len(some := train.only(train.sample(_ENOUGH_EVIDENCE))):
+            more = head.logits(frames.store(some, job.scratch / "some.npy", "training images"))
+            logits, labels = np.concatenate([logits, more]), np.concatenate([labels, some.labels])
+        checks.refuse_other_order(logits, labels, classes)
+    checks.refuse_near_chance(frames.network.label_kind.scores(logits, labels), len(classes), origin)
 
 
 def _store_views(job: Job[TargetsSettings, OnTeacher], network: Network, train: Images) -> str:

@@ -3,7 +3,7 @@
 import importlib
 from abc import ABC, abstractmethod
 
-from kdpipe.data.labels import spelling_key
+from kdpipe.data.labels import positions_among
 from kdpipe.facts.data import DataFacts
 from kdpipe.facts.models import ModelFacts
 from kdpipe.facts.training import NetworkFacts
@@ -22,6 +22,11 @@ class Member(Record):
     data: Stage[DataFacts]
     """What it learns from, if it is trained here."""
 
+    @property
+    def outputs(self) -> list[str] | None:
+        """Their names, where the spec or the model gives them."""
+        return self.asked.classes or self.model.labels
+
 
 class Source(ABC):
     advice = "Allow finetune"
@@ -35,15 +40,13 @@ class Source(ABC):
         """Which of its outputs stands for each of the data's classes; None if it must be adapted."""
         return None
 
-    def may_know_users_images(self, member: Member) -> bool:
+    def may_know_users_images(self, member: Member, columns: list[int] | None) -> bool:
         """Whether it may have learnt from the images that kdpipe sets apart for testing."""
         return False
 
 
 def by_name(outputs: list[str], classes: list[str]) -> list[int] | None:
-    """Spelt exactly so if it can be, since an alphabet's capitals are classes of their own."""
-    numbers = {spell(name): number for spell in (spelling_key, str) for number, name in enumerate(outputs)}
-    found = [numbers.get(name, numbers.get(spelling_key(name), -1)) for name in classes]
+    found = positions_among(outputs, classes)
     return None if -1 in found else found
 
 

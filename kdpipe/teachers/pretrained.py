@@ -22,7 +22,7 @@ class Pretrained(Source):
         yield (stage := setup.planning.stage(PRETRAINED, settings, Nothing(), member.name, seconds=2, disk=disk))
         return stage
 
-    def may_know_users_images(self, member: Member) -> bool:
+    def may_know_users_images(self, member: Member, columns: list[int] | None) -> bool:
         model = member.model.blueprint.model
         return HUB in model and f"{HUB}timm/" not in model  # anyone can upload there
 

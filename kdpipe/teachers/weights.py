@@ -68,12 +68,12 @@ class Weights(Source):
         return stage
 
     def columns(self, member: Member, classes: list[str]) -> list[int] | None:
-        if names := member.asked.classes or member.model.labels:
-            return by_name(names, classes)
+        if member.outputs:
+            return by_name(member.outputs, classes)
         # Its answers on validation images will have to confirm the order.
         return list(range(len(classes))) if member.model.blueprint.classes == len(classes) else None
 
-    def may_know_users_images(self, member: Member) -> bool:
+    def may_know_users_images(self, member: Member, columns: list[int] | None) -> bool:
         return True
 
 

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from torch import nn
 
 from kdpipe.data.folds import NO_FOLD
 from kdpipe.job import Array
@@ -23,6 +24,10 @@ class Head(NamedTuple):
 
     def softened(self, temperature: float) -> "Head":
         return Head(*(np.asarray(part / temperature, np.float32) for part in self))
+
+
+def install(head: Head, layer: nn.Linear) -> None:
+    layer.weight.data, layer.bias.data = (torch.from_numpy(part).to(layer.weight.device) for part in head)
 
 
 def fit_head(views: Sequence[Array], labels: Array, val_features: Array, val_labels: Array, classes: int) -> Head:
