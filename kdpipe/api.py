@@ -121,6 +121,7 @@ class Session:
         accounts = {"unlabeled": listed.unlabeled_names + facts.unlabeled, "left_out": listed.left_out}
         return {
             "kind": listed.kind,
+            "pool": facts.pool,
             **{key: to_json(getattr(facts, key)) for key in shown},
             **accounts,
             "problems": result.notes,

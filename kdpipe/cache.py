@@ -65,6 +65,8 @@ def _add_pack(
     path = job.scratch / f"{digest_of([kind, keys[missing].tolist()])[:24]}.npy"
     job.rows(path, [len(missing)], record, block, label=label, chunk=chunk)
 
+    job.team.gather(None)  # everyone has let go of the file
+
     def publish() -> str:
         job.cache.mkdir(exist_ok=True)
         return path.replace(job.cache / _name(kind, path)).name

@@ -175,8 +175,11 @@ def picked(result: Result) -> None:
 def data(facts: Json) -> None:
     sizes = {name: "{1} x {0}".format(*facts["sizes"][name]) for name in ("median", "smallest", "largest")}
     colour = "grey" if facts["sizes"]["channels"] == 1 else "colour"
-    print(f"{facts['kind']}: {sum(facts['images'].values())} {colour} images in {len(facts['classes'])} classes")
+    count = sum(facts["images"].values()) + facts["pool"]
+    print(f"{facts['kind']}: {count} {colour} images in {len(facts['classes'])} classes")
     print("width x height: " + ", ".join(f"{name} {size}" for name, size in sizes.items()))
+    if facts["pool"]:
+        print(f"{facts['pool']} training images have no label, and are not counted below")
     if facts["cut"]:
         print(f"cut from the training images by content: {', '.join(facts['cut'])}")
     print()

@@ -80,6 +80,7 @@ def save_colour_reader(folder):
         state[f"text_model.encoder.layers.0.self_attn.{key}.weight"] += same
     for key in ("vision_model.head.attention.out_proj.weight", "text_model.head.weight"):
         state[key] += same
+    state["text_model.head.bias"][12] = 35  # real texts have a cosine of about 0.1 with their images
     config.save_pretrained(folder)
     save_file(state, folder / "model.safetensors")
     SiglipImageProcessor().save_pretrained(folder)

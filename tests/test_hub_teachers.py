@@ -92,7 +92,10 @@ def test_a_model_that_cannot_be_had_gets_a_clear_error(tmp_path, name, offline, 
         threading.Thread(target=server.serve_forever, daemon=True).start()
         hub = {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HOME": str(tmp_path / ".hub")}
         result = command(
-            "run", "spec.json", cwd=tmp_path, env=hub | {"HF_HUB_OFFLINE": offline, "NO_PROXY": "127.0.0.1"}
+            "run",
+            "spec.json",
+            cwd=tmp_path,
+            env=hub | {"HF_HUB_OFFLINE": offline, "HF_HUB_ETAG_TIMEOUT": "10", "NO_PROXY": "127.0.0.1"},
         )
         server.shutdown()
     assert result.returncode and words in result.stderr

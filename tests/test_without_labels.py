@@ -16,7 +16,11 @@ from kdpipe.data.images import Images
 from kdpipe.finished import open_model
 from kdpipe.training.self_training import fit_from_names
 
-SHORT = {"student": {"model": "lenet5_half"}, "distill": {"epochs": 6, "batch_size": 16}, "export": {"int8": False}}
+SHORT = {
+    "student": {"model": "lenet5_half"},
+    "distill": {"epochs": 12, "batch_size": 16, "features": 0},
+    "export": {"int8": False},
+}
 
 
 @pytest.fixture(scope="module")
@@ -110,8 +114,8 @@ def test_labels_correct_names_that_mislead_and_no_image_meets_the_teacher_twice(
     assert np.mean(said == pixels.mean((1, 2)).argmax(1)) > 0.9
 
 
-def test_names_beside_labels_alone_are_cross_validated(small, tmp_path):
-    photos(tmp_path / "photos", 10)
+def test_names_beside_mostly_labelled_images_are_cross_validated(small, tmp_path):
+    photos(tmp_path / "photos", 10), save(picture("red", 99), tmp_path / "photos/unsorted/one.png")
     spec = {"data": {"path": "photos", "classes": ["Red", "green", "blue"], "augment": True, "image_size": 32}}
     (tmp_path / "spec.json").write_text(json.dumps(spec | SHORT | {"distill": {"epochs": 1}}))
     result = small.run(tmp_path / "spec.json", until="evaluate")
@@ -140,6 +144,19 @@ def test_what_cannot_work_is_refused_before_the_teacher_runs(small, tmp_path, ch
     result = small.run(spec_of(tmp_path, classes=list(CLASSES)), overrides=changes)
     assert result.status == "invalid" and words in result.error
     assert not (tmp_path / ".kdpipe/cache").exists()
+
+
+def test_unlabelled_images_of_a_held_out_group_do_not_teach(small, tmp_path):
+    heap(tmp_path, (12, 12, 12))
+    rows = [
+        {"image": f"heap/{c}{n}.png", "label": "", "split": "", "patient": n}
+        for c in CLASSES
+        for n in range(1000, 1012)
+    ]
+    rows[0] |= {"label": "blue", "split": "test"}
+    write_rows(tmp_path / "list.csv", rows)
+    images = small.plan(spec_of(tmp_path, unlabeled=None, path="list.csv", classes=list(CLASSES))).images
+    assert images["test"] == 1 and sum(images.values()) == 34
 
 
 def test_a_heap_of_one_class_is_refused(small, tmp_path):
@@ -188,22 +205,24 @@ def clip(path, pictures, hold=3):
 
 
 def test_clips_are_sampled_and_each_stays_in_one_split(small, tmp_path):
-    for number in range(6):
+    for number in range(10):
         clip(tmp_path / f"heap/{number}.mp4", [picture(CLASSES[n % 3], 10 * number + n) for n in range(6)])
     spec = spec_of(tmp_path, classes=list(CLASSES))
     result = small.run(spec, overrides={"distill.epochs": 1})
-    assert sum(result.images.values()) == 36 and all(count % 6 == 0 for count in result.images.values())
+    assert sum(result.images.values()) == 60 and all(count % 6 == 0 for count in result.images.values())
     names = [row["image"].partition(" at ")[0] for row in rows_of(result.report.with_name("predictions.csv"))]
     assert all(names.count(name) == 6 and name.endswith(".mp4") for name in names)
 
     small.label(spec, 3)
     write_rows(tmp_path / "labels.csv", [row | {"label": row["guess"]} for row in rows_of(tmp_path / "to-label.csv")])
+    again = small.label(spec, 3).details["picks"]
+    assert len({row["image"] for row in (*again, *rows_of(tmp_path / "labels.csv"))}) == 6
     images = small.plan(spec, overrides={"data.path": "labels.csv"}).images
-    assert images["train"] == 3 and sum(images.values()) == 36
+    assert images["train"] == 3 and sum(images.values()) == 60
 
     (tmp_path / "heap/cut.mp4").write_bytes((tmp_path / "heap/0.mp4").read_bytes()[:900])
     assert "cut.mp4" in small.plan(spec).error
-    assert sum(small.plan(spec, overrides={"data.skip_unreadable": True}).images.values()) == 36
+    assert sum(small.plan(spec, overrides={"data.skip_unreadable": True}).images.values()) == 60
 
 
 def test_a_single_clip_is_split_into_stretches(small, tmp_path):
@@ -225,7 +244,7 @@ def test_refining_beats_the_names_alone_and_leaves_unequal_classes_unequal(seed)
     names = (np.eye(3, 32) / 8 + 0.06 * np.random.default_rng(seed).standard_normal((3, 32))).astype(np.float32)
     names[:, 31] = 0
     said = fit_from_names(features, np.full(len(labels), -1), names).logits(features).argmax(1)
-    assert np.mean(said == labels) > 0.99 > np.mean((features @ names.T).argmax(1) == labels)
+    assert np.mean(said == labels) > max(0.99, np.mean((features @ names.T).argmax(1) == labels))
 
 
 @given(st.integers(0, 99), st.integers(1, 70))

@@ -11,11 +11,12 @@ from kdpipe import limits
 from kdpipe.data import arrays, notes, video
 from kdpipe.data.items import Item, file_item
 from kdpipe.data.labels import spellings
-from kdpipe.data.listing import IGNORED, SPLITS, UNLABELED, VIDEO, WHOLE_SPLIT, Entry, short_name, standing_for
+from kdpipe.data.listing import IGNORED, UNLABELED, VIDEO, WHOLE_SPLIT, Entry, short_name, standing_for
 from kdpipe.errors import InputError, some
 from kdpipe.facts.data import Source
 from kdpipe.specs.data import Data
 
+_ENOUGH_CLIPS = 10
 _DAMAGE = (ValueError, TypeError, OSError, EOFError, IndexError, struct.error, zlib.error, zipfile.BadZipFile)
 
 
@@ -57,10 +58,12 @@ def _items(source: Source, remarks: list[str]) -> list[Item]:
     entries = [Entry(*row[1:]) for row in source.rows]
     items: list[Item] = []
     given: dict[str, list[Item]] = defaultdict(list)
-    # Each split needs a clip of its own.
-    in_stretches = source.keep == "all" and sum(entry.is_unlabeled for entry in entries) < len(SPLITS)
-    if in_stretches and source.frames:
-        remarks.append("With fewer than three clips, stretches of them are held out, so agreement may be too high.")
+    # A few clips may each show one class, which holding a whole clip out would keep from the student.
+    clips = len(list(Path(source.frames).glob("*.zip"))) if source.frames else 0
+    if in_stretches := source.keep == "all" and 0 < clips < _ENOUGH_CLIPS:
+        remarks.append(
+            f"With under {_ENOUGH_CLIPS} clips, stretches of them are held out, so agreement may be too high."
+        )
     for entry, (digest, *_) in zip(entries, source.rows, strict=True):
         try:
             if entry.format == "image":

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from kdpipe import limits
-from kdpipe.data.listing import SUFFIXES
+from kdpipe.data.listing import SUFFIXES, VIDEO_SUFFIXES
 from kdpipe.errors import InputError
 from kdpipe.files import OUTPUT_LEDGER
 
@@ -73,7 +73,7 @@ def _is_image(entry: os.DirEntry[str]) -> bool:
     suffix = entry.name[entry.name.rfind(".") :].lower()
     if suffix in SUFFIXES:
         return True
-    if suffix in _NEVER_IMAGES or not entry.is_file():
+    if suffix in _NEVER_IMAGES or suffix in VIDEO_SUFFIXES or not entry.is_file():
         return False
     from kdpipe.device.predict import open_image  # a cached run need not import NumPy
 

@@ -63,7 +63,7 @@ class Command:
         if not (spec.data.path or spec.data.unlabeled) or spec.is_data_free:
             raise InputError("There is nothing to choose from. It takes images in data.unlabeled, and a teacher.")
         sheet = Worksheet(self.project.base, spec, Sources(spec, Files(self.store, memo)).labels_so_far())
-        with self._open("picks", (), partial(graph.plan_picks, PickSettings(count, sheet.typed_digests))):
+        with self._open("picks", (), partial(graph.plan_picks, PickSettings(count, sheet.waiting))):
             with (run := self.runs[0]).guarded():
                 run.lay_out()
             self._build([run] if run.wanted else [])

@@ -44,30 +44,41 @@ class Worksheet:
         self._old_page = page.read_text(encoding="utf-8", errors="replace") if page.exists() else _SIGNATURE
         if _SIGNATURE not in self._old_page:
             raise InputError(f"kdpipe did not write {page}. Move it away.")
-        self._is_in_use = bool(spec.data.path and Path(spec.data.path).resolve() == (folder / LIST).resolve())
         known = {os.path.normpath(entry.path): entry for entry in entries}
+        # The page's last file may not be in the spec yet, and the next one will replace it.
+        saved = {} if self._is_source(_SAVED) else self._labels_in(_SAVED) or {}
+        if (listed := self._labels_in(LIST)) is None:
+            raise InputError(
+                f'{folder / LIST} lacks the columns "image" and "label". Restore them, or rename the file.'
+            )
+        self._waiting = {path: label for path, label in saved.items() if path not in known}
         self._typed = {
             path: label
-            for path, label in self._read_list().items()
-            if self._is_in_use or path not in known or known[path].label != label
+            for path, label in listed.items()
+            if self._is_source(LIST) or path not in known or known[path].label != label
         }
-        known |= {path: known.get(path, Entry(path))._replace(label=label) for path, label in self._typed.items()}
+        self._waiting |= self._typed
+        known |= {path: known.get(path, Entry(path))._replace(label=label) for path, label in self._waiting.items()}
         self._earlier = [Row(self._relative(e.path), e.label, e.split, e.group) for e in known.values()]
 
     @property
-    def typed_digests(self) -> list[str]:
-        """Of the files that have a label in the list."""
-        return sorted({file_digest(path) for path in map(Path, self._typed) if path.is_file()})
+    def waiting(self) -> list[str]:
+        """The images that have a label which the spec may not know of yet, each as `Pick.digest` would name it."""
+        files = filter(Path.is_file, map(Path, self._waiting))
+        return sorted({path.stem if path.parent == self.folder / _PICTURES else file_digest(path) for path in files})
 
-    def _read_list(self) -> dict[str, str]:
-        """The labels that were typed into it, by path."""
-        if not (path := self.folder / LIST).exists() or self._is_untouched():
+    def _is_source(self, name: str) -> bool:
+        return bool(self.spec.data.path and Path(self.spec.data.path).resolve() == (self.folder / name).resolve())
+
+    def _labels_in(self, name: str) -> dict[str, str] | None:
+        """By path. None if the file has other columns than those that were written."""
+        if not (path := self.folder / name).exists():
             return {}
         rows = [row.cells for row in read_tables(path, [names_image])[0].rows]
-        header = [name.lower() for name in rows[0]] if rows else []
-        if not {"image", "label"} <= set(header):
-            raise InputError(f'{path} no longer has the columns "image" and "label". Rename the file, or restore them.')
-        records = [{name: cell for name, cell in zip(header, cells, strict=False) if cell} for cells in rows[1:]]
+        header = [cell.lower() for cell in rows[0]] if rows else []
+        if rows and not {"image", "label"} <= set(header):
+            return None
+        records = [{column: cell for column, cell in zip(header, cells, strict=False) if cell} for cells in rows[1:]]
         labelled = (each for each in records if {"image", "label"} <= each.keys())
         return {os.path.normpath(locate(each["image"], self.folder)): each["label"] for each in labelled}
 
@@ -108,12 +119,14 @@ class Worksheet:
         write_atomically(self.folder / LIST, content)
         write_atomically(self.folder / PAGE, page.encode(errors="replace"))
         listed = [{"image": image, "guess": p.guess, "probability": p.probability} for image, p in picks.items()]
-        following = f"Label them on the page, and save {_SAVED}. {advice} Or fill in the list, and name that."
+        has_others = len(self._earlier) > len(self._typed)
+        by_hand = "add its rows to your other labels" if has_others else "name it in that file's place"
+        following = f"Label them on the page, and save {_SAVED}. {advice} Or fill in the list, and {by_hand}."
         return {"list": str(self.folder / LIST), "picks": listed, "next": following}, notes
 
     def _save_picture(self, stage: Built[PickFacts], pick: Pick) -> str:
         """For a frame or a packed image, which has no file for a list to name."""
-        (path := self.folder / _PICTURES / f"{pick.digest[:16]}.png").parent.mkdir(exist_ok=True)
+        (path := self.folder / _PICTURES / f"{pick.digest}.png").parent.mkdir(exist_ok=True)
         write_atomically(path, (stage.folder / f"{pick.digest}.png").read_bytes())
         return str(path)
 

@@ -136,6 +136,8 @@ class BundleFacts(Record, kw_only=True):
     interval: list[float] | None = None
     """Holds the delivered file's accuracy on new images 95 times in 100. Results of 0.1.0 have none of these three."""
     cross_validation: CrossValidation | None = None
+    guessed: list[str] = field(default_factory=list)
+    """The splits whose scores are agreement with the teacher."""
 
 
 class ReportFacts(BundleFacts, kw_only=True):

@@ -1,4 +1,4 @@
-"""Hugging Face models, through transformers: classifiers, backbones and image-text models. Their own code never runs."""
+"""Hugging Face classifiers, backbones and image-text models, through transformers. Their own code never runs."""
 
 import inspect
 import os

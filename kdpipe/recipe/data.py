@@ -35,9 +35,11 @@ def folds(spec: Spec, data: DataFacts, teachable: int) -> int:
     return _FOLDS if is_open and is_few and data.cut and not data.guessed else 0
 
 
-def can_spare_labels(counts: list[int]) -> bool:
-    """Whether some can be held out, where unlabelled images could be. Each of a few labels is worth more in training."""
-    return sum(counts) > _FEW_IMAGES and min(counts) >= _LEAST_LABELS_TO_SPARE
+def holds_out_labels(counts: list[int], unlabelled: int) -> bool:
+    """Whether the splits are cut from the labelled images. Beside many unlabelled ones, few labels all teach."""
+    if sum(counts) > _FEW_IMAGES and min(counts) >= _LEAST_LABELS_TO_SPARE:
+        return True
+    return not unlabelled or (unlabelled < sum(counts) and min(counts) >= _FOLDS)
 
 
 def most_guessed(spec: Spec) -> int | None:

@@ -77,7 +77,7 @@ def student_model(spec: Spec) -> str:
         return relatives.grown(teacher_model(first), asked, spec.init)
     if spec.is_data_free:
         asked = asked or relatives.smaller(teacher_model(first))
-    trainable_teacher = first.model if first.has_layers else None
+    trainable_teacher = first.model if first.model and not model_kind(first.model).teacher_source else None
     return spec.entry.student(asked, trainable_teacher) or EFFORTS[spec.effort].student
 
 

@@ -52,7 +52,7 @@ def method_defaults(spec: Spec, given: Json) -> Json:
 def prompts(classes: dict[str, list[str]]) -> list[list[str]]:
     """For each class. SigLIP's tokenizer deletes underscores and hyphens, which would join the words."""
     return [
-        [re.sub(r"[_-]+", " ", f"a photo of {text}.") for text in descriptions or [name]]
+        [re.sub(r"[_-]+", " ", f"a photo of {text}.".lower()) for text in descriptions or [name]]
         for name, descriptions in classes.items()
     ]
 

@@ -78,6 +78,8 @@ def compare(results: Sequence[Json], unfinished: Sequence[str] = ()) -> Json:
     # Older results do not say. On balanced data the two scores all but agree.
     unbalanced = any(result["details"].get("unbalanced", True) for result in results)
     score, score_name = ("val_balanced", "balanced accuracy") if unbalanced else ("val", "accuracy")
+    if by_teacher := any("val" in result["details"].get("guessed", ()) for result in results):
+        score_name = "agreement with the teacher"
     groups = sorted(map(_group, by_settings.values()), key=lambda group: (-group[score]["mean"], group["latency_ms"]))
     several_sweeps, fastest = len({group["sweep"] for group in groups}) > 1, math.inf
     for group in groups:
@@ -91,7 +93,7 @@ def compare(results: Sequence[Json], unfinished: Sequence[str] = ()) -> Json:
     elif any("generated" in {stage["name"] for stage in result["stages"]} for result in results):
         notes = [*notes, "A data-free run is validated on its own generated images, so none is recommended."]
         best = None
-    elif len({next((s["id"] for s in result["stages"] if s["name"] == "guesses"), "") for result in results}) > 1:
+    elif by_teacher and len({s["id"] for result in results for s in result["stages"] if s["name"] == "guesses"}) > 1:
         notes = [*notes, "The runs are validated on the answers of different teachers, so none is recommended."]
         best = None
     elif best:

@@ -54,7 +54,7 @@ class Teacher(Training):
     """The large model. It has one origin: epochs, pretrained or weights."""
 
     model: Annotated[str, AfterValidator(teacher_name)] | None = None
-    """A built-in name, timm:NAME, torchvision:NAME, hf:NAME, FILE.py:FUNCTION, FILE.onnx, or a model's or bundle's folder."""
+    """A built-in name, timm:NAME, torchvision:NAME, hf:NAME, FILE.py:FUNCTION, FILE.onnx, or a model's folder."""
     pretrained: bool | None = None
     """Download the model's published weights. The default for timm and torchvision models."""
     weights: ExistingFile | None = None

@@ -46,9 +46,11 @@ def _up_to_the_report(planning: Planning) -> Steps[None]:
 def _with_data(planning: Planning, goal: Objective) -> Steps[delivery.Trained]:
     setup = yield from _set_up(planning, goal)
     teachers, main = (yield from teacher.plan(setup)), setup.data.main
-    guessed = (yield from guesses.plan(setup, teachers.tutors)) if main.facts.guessed else None
+    guessed = (yield from guesses.plan(setup, teachers.tutors)) if main.facts.pool and teachers.tutors else None
     size = setup.delivered_size or setup.models.student.facts.blueprint.size
-    frames = yield from data.plan_frames(planning, main, size, main.facts.shape[2], guessed)
+    frames = yield from data.plan_frames(
+        planning, main, size, main.facts.shape[2], guessed if main.facts.guessed else None
+    )
     return (yield from student.plan(replace(setup, frames=frames), teachers))
 
 
@@ -60,7 +62,8 @@ def _set_up(planning: Planning, goal: Objective) -> Steps[Setup]:
     evidence = yield from augment.plan(planning, hardware, images.main, models.student)
     spec, asked, facts = planning.spec, planning.spec.data.augment, images.main.facts
     if not facts.has_enough_labels:
-        asked = augment_without_labels(asked, facts, not any(each.facts.reads_text for each in models.teachers))
+        sees_views = spec.distill.views != 1 and not any(each.facts.reads_text for each in models.teachers)
+        asked = augment_without_labels(asked, facts, sees_views)
     subtle = is_subtle(facts, evidence, models.student.pretrained)
     used, rare_detail = augmentation(asked, evidence, subtle), has_rare_detail(asked, facts, evidence)
     yield augment.in_words(asked, used, evidence, rare_detail)

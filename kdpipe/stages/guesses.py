@@ -53,7 +53,7 @@ class PickInputs(Record):
 
 class Pick(Record):
     digest: str
-    """Of its file or, for a frame or a packed image, of the picture that the stage holds as DIGEST.png."""
+    """Of its file or, for a frame or a packed image, of its pixels. The stage holds those as DIGEST.png."""
     guess: str
     probability: float
     others: list[str]

@@ -158,6 +158,8 @@ def _why_it_cannot_teach(setup: Setup, member: Member) -> str:
         return "finetune: there are too few labels to tune the teacher."
     if member.outputs:
         lacked = [name for name, at in zip(classes, positions_among(member.outputs, classes), strict=True) if at < 0]
+        if not lacked:
+            return "Two of the classes are synonyms for one of the teacher's. Keep one of them."
         lacks = f"The teacher lacks these classes: {some(lacked)}.{did_you_mean(lacked[0], member.outputs)}"
         return f"{lacks} There are too few labels to adapt it. {advice}"
     if member.asked.origin == "weights":

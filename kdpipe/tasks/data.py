@@ -22,7 +22,7 @@ from kdpipe.errors import InputError, bullets, did_you_mean, some
 from kdpipe.facts.data import DataFacts, Sizes
 from kdpipe.files import digest_of
 from kdpipe.job import Array, Job
-from kdpipe.recipe.data import TINY_SIDE, can_spare_labels
+from kdpipe.recipe.data import TINY_SIDE, holds_out_labels
 from kdpipe.record import Built, Nothing
 from kdpipe.stages.data import (
     DATA,
@@ -59,7 +59,7 @@ def in_folds(job: Job[FoldsSettings, OnData]) -> DataFacts:
     data, cut = job.inputs.data, [SPLITS.index(name) for name in job.inputs.data.facts.cut]
     index, clusters = np.load(data.folder / "index.npy"), np.load(data.folder / _CLUSTERS)
     index["split"][np.isin(index["split"], cut)] = split.TRAIN
-    pool = index["split"] == split.TRAIN
+    pool = (index["split"] == split.TRAIN) & (index["label"] >= 0)
     dealt = folds.deal(index["label"][pool], clusters[pool], job.settings.count)
     scored = index[pool][dealt != folds.NO_FOLD]
     for number in cut:
@@ -128,8 +128,14 @@ def _build(job: Job[DataSettings, object], held_out: Built[DataFacts] | None) ->
     # Content alone sets the order, so that names and the kind of source change nothing.
     positions = np.lexsort((given, labels, hashes))
     positions = positions[areas[positions] > 0]
-    # An image that has been labelled since still lies among the unlabelled ones.
-    positions = positions[(labels[positions] >= 0) | ~np.isin(hashes[positions], hashes[labels >= 0])]
+    # An image that has been labelled since still lies among the unlabelled ones, perhaps as a frame of a clip.
+    twins = positions[(labels[positions] < 0) & np.isin(hashes[positions], hashes[(labels >= 0) & (given == 0)])]
+    groups_of_twins = {hashes[position]: items[position].group for position in twins}
+    positions = positions[~np.isin(positions, twins)]
+    items = [
+        replace(item, group=item.group or groups_of_twins[digest]) if digest in groups_of_twins else item
+        for item, digest in zip(items, hashes, strict=True)
+    ]
     items, hashes, labels, given = [items[p] for p in positions], hashes[positions], labels[positions], given[positions]
     thumbnails = _thumbnails(records, positions, job.scratch / "thumbnails.npy", job)
     # Distinct tiny pictures, such as two handwritten ones, are as alike as the frames of a burst.
@@ -143,6 +149,8 @@ def _build(job: Job[DataSettings, object], held_out: Built[DataFacts] | None) ->
     sorts = replace(catalogue, labels=np.where(labels < 0, len(classes), labels)) if settings.classes else catalogue
     tolerance = split.tolerances(sorts, loosest)
     splits = split.drop_leaks(catalogue, tolerance, given)
+    apart = catalogue.groups[(given != split.TRAIN) & (catalogue.groups >= 0)]
+    splits[(labels < 0) & np.isin(catalogue.groups, apart)] = split.DROPPED
     if held_out:
         kept_apart = set(held_out.facts.held_out_groups)
         splits[[not kept_apart.isdisjoint(item.group.split("\t")) for item in items]] = split.DROPPED
@@ -157,7 +165,7 @@ def _build(job: Job[DataSettings, object], held_out: Built[DataFacts] | None) ->
     counts = _counts(labels, splits, len(classes))
     images = {name: int((splits == number).sum()) for number, name in enumerate(SPLITS)}
     pool = images["train"] - sum(counts["train"]) if settings.classes else 0
-    if pool or guessed:
+    if guessed or (pool and not cutting.cut):
         _check_pool(images)
     elif classes and not settings.test_only:
         _check_classes(classes, counts, list(settings.shares), int((~kept).sum()), sorted(groups))
@@ -216,7 +224,8 @@ def _cut(
 ) -> _Cutting:
     """Cuts the splits that the data lacks: from the labelled images if they can be spared, or else from the others."""
     unlabelled, remarks = (labels < 0) & (splits == split.TRAIN), []
-    guesses = settings.classes and unlabelled.any() and not can_spare_labels(_counts(labels, splits, classes)["train"])
+    counts = _counts(labels, splits, classes)["train"]
+    guesses = settings.classes and not holds_out_labels(counts, int(unlabelled.sum()))
     if guesses and split.TEST not in splits and split.VAL in splits:
         splits = np.where(splits == split.VAL, split.TEST, splits)
         remarks = ["The labelled validation images serve as test images, so that they give a fair accuracy."]

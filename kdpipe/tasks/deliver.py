@@ -78,6 +78,7 @@ def bundle(job: Job[BundleSettings, BundleInputs]) -> BundleFacts:
         accuracy_known=is_known,
         interval=kind.interval(*tested, data.folds * ("test" in data.crossed)) if is_known else None,
         cross_validation=crossing,
+        guessed=data.guessed,
         gates=at_chance + verdict.gates(files[chosen], settings.gates, data.classes),
         limits=settings.gates,
         unbalanced=any(is_unbalanced(data.counts[split]) for split in ("train", "val")),
@@ -153,7 +154,7 @@ def report(job: Job[ReportSettings, ReportInputs]) -> ReportFacts:
         items = read_source(job.settings.source).items
         names = [items[at].name for at in Images(labelled.folder if data.folds else real.folder, "test").positions]
         if guesses := inputs.find(GUESS):
-            train = Images(real.folder, "train", real.folder)
+            train = Images(labelled.folder, "train", real.folder)
             chances = label_kind(data.label_kind).probabilities(np.load(guesses.folder / "train-logits.npy"))
             rows = np.arange(train.labelled, len(chances))
             heap = train.only(rows)

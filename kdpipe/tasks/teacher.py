@@ -77,8 +77,8 @@ def targets(job: Job[TargetsSettings, OnTeacher]) -> TargetsFacts:
     val_logits = fair_logits(job.inputs.teacher, "val", lambda: head.logits(features))
     if not np.isfinite(val_logits).all():
         raise InputError("The teacher's outputs are NaN or infinite. Check its weights.")
-    if settings.check and val.labelled:
-        _check(job, frames, head, val_logits, val.labels)
+    if settings.check and (val.labelled or (settings.origin == "weights" and train.labelled >= _ENOUGH_EVIDENCE // 2)):
+        _check(job, frames, head, val_logits[: val.labelled], val.labels[: val.labelled])
     _save_heads(job, head, features)
 
     if settings.views == 1:

@@ -47,7 +47,7 @@ class Source(ABC):
 
 def by_name(outputs: list[str], classes: list[str]) -> list[int] | None:
     found = positions_among(outputs, classes)
-    return None if -1 in found else found
+    return None if -1 in found or len(set(found)) < len(found) else found
 
 
 def source_of(teacher: Teacher) -> Source:

@@ -17,7 +17,7 @@ _BALANCE, _MOST_BIAS = 0.3, 6  # full balance would fill a small class with a la
 _HOPELESS = 8
 """A name matches nothing if it trails the best one by this many logits on every image."""
 _AXES, _LABELS_AN_AXIS = 128, 4  # guesses support fewer directions than labels do
-_LABEL_WEIGHT, _LABEL_PULL, _NEAR = 5, 30, 0.5
+_LABEL_WEIGHT, _LABEL_PULL, _NEAR = 5, 60, 0.5
 _MOST_IMAGES = 20_000
 
 
@@ -28,8 +28,10 @@ def fit_from_names(features: Array, labels: Array, names: Array) -> Head:
     said = features @ (_SCALE * names).T
     live = ((said - said.max(1, keepdims=True)).max(0) > -_HOPELESS) | np.isin(np.arange(len(names)), labels)
     found = _refined(features, np.where(labels < 0, -1, np.cumsum(live)[labels] - 1), _SCALE * names[live])
-    # The mean of the others' logits is never the largest.
-    weight, bias = np.tile(found.weight.mean(0), (len(names), 1)), np.full(len(names), found.bias.mean() - _HOPELESS)
+    # The others follow the mean of these logits, well below the least.
+    logits = found.logits(features)
+    lowest = found.bias.mean() - (logits.mean(1) - logits.min(1)).mean() - _HOPELESS
+    weight, bias = np.tile(found.weight.mean(0), (len(names), 1)), np.full(len(names), lowest)
     weight[live], bias[live] = found
     head = Head(weight, bias)
     # Its own guesses would make it certain. How often the names alone disagree is a fairer measure of doubt.

@@ -5,6 +5,7 @@ const STORE = `kdpipe labels ${location.pathname}`;
 const labels = new Map(stored().filter(([image]) => !earlier.some((row) => row[0] === image)));
 let current = Math.max(0, picks.findIndex((pick) => !labels.has(pick.image)));
 let isSaved = true;
+const hasShortcuts = !classes.some((name) => /^\d/.test(name));
 
 function stored() {
   try {
@@ -37,7 +38,7 @@ function show() {
 function choiceButton(name, number) {
   const button = document.createElement("button");
   const key = document.createElement("kbd");
-  key.textContent = number < 9 && !$("search").value ? number + 1 : "";
+  key.textContent = hasShortcuts && number < 9 && !$("search").value ? number + 1 : "";
   button.append(key, name);
   button.classList.toggle("chosen", labels.get(picks[current].image) === name);
   button.onclick = () => label(name);
@@ -87,7 +88,7 @@ addEventListener("keydown", (event) => {
   const actions = { Enter: () => choose(0), Escape: () => go(current) };
   if (!isTyping) {
     Object.assign(actions, { ArrowRight: () => go(current + 1), ArrowLeft: () => go(current - 1), Delete: () => label() });
-    for (let key = 1; key <= 9; key++) actions[key] = () => choose(key - 1);
+    for (let key = 1; hasShortcuts && key <= 9; key++) actions[key] = () => choose(key - 1);
   }
   const isOnButton = event.key === "Enter" && event.target.tagName === "BUTTON";
   if (event.ctrlKey || event.metaKey || event.altKey || isOnButton) return;
