@@ -95,7 +95,7 @@ def test_a_model_that_cannot_be_had_gets_a_clear_error(tmp_path, name, offline, 
             "run",
             "spec.json",
             cwd=tmp_path,
-            env=hub | {"HF_HUB_OFFLINE": offline, "HF_HUB_ETAG_TIMEOUT": "10", "NO_PROXY": "127.0.0.1"},
+            env=hub | {"HF_HUB_OFFLINE": offline, "HF_HUB_ETAG_TIMEOUT": "2000000000", "NO_PROXY": "127.0.0.1"},
         )
         server.shutdown()
     assert result.returncode and words in result.stderr

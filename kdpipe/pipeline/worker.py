@@ -26,6 +26,7 @@ from kdpipe.pipeline.request import Request
 from kdpipe.pipeline.store import Store
 from kdpipe.record import from_json, to_json
 
+_A_DAY = 86_400
 _GLIBC = ctypes.CDLL(None) if sys.platform == "linux" and hasattr(ctypes.CDLL(None), "malloc_trim") else None
 
 
@@ -113,6 +114,12 @@ def keep_freed_memory() -> None:
         _GLIBC.mallopt(-1, 2**31 - 1)  # M_TRIM_THRESHOLD
 
 
+def _bound_hub_timeout() -> None:
+    """A timeout of many years, as people set to mean none, overflows in the hub's HTTP client."""
+    if (seconds := os.environ.get("HF_HUB_ETAG_TIMEOUT", "")).isdecimal():
+        os.environ["HF_HUB_ETAG_TIMEOUT"] = str(min(int(seconds), _A_DAY))
+
+
 def _listen(requests: TextIO, pending: "queue.SimpleQueue[str]", stopping: threading.Event) -> None:
     try:
         for line in requests:
@@ -133,6 +140,7 @@ def main() -> None:
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: worker.stopping.set())
     keep_freed_memory()
+    _bound_hub_timeout()
     pending: queue.SimpleQueue[str] = queue.SimpleQueue()
     threading.Thread(target=_listen, args=(requests, pending, worker.stopping), daemon=True).start()
     while True:

@@ -53,7 +53,7 @@ class TeacherFacts(TrialFacts):
 HARDWARE = StageKind("resolve:machine", ("hardware",), Nothing, Nothing, Hardware, quick=True)
 RESOLVE = StageKind("resolve:models", ("resolve",), ResolveSettings, Nothing, ResolveFacts, revision=3, quick=True)
 RESOLVE_TEACHER = StageKind(
-    "resolve:teacher", ("resolve_teacher", "classes"), TeacherSettings, Nothing, TeacherFacts, quick=True
+    "resolve:teacher", ("resolve_teacher", "classes"), TeacherSettings, Nothing, TeacherFacts, revision=2, quick=True
 )
 
 
