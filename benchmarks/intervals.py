@@ -1,6 +1,6 @@
 """How often details.interval holds the delivered model's true accuracy, over many draws of few images.
 
-    python benchmarks/intervals.py OUT [--draws N] [--each N] [--set KEY=VALUE]...
+    python benchmarks/intervals.py OUT [--draws N] [--first SEED] [--each N] [--set KEY=VALUE]...
 
 Each draw gives the one-line spec a few images a class of the quickstart's sample. The true accuracy is the delivered
 file's on 2,000 images that were not drawn.
@@ -39,15 +39,16 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("out", type=Path)
     parser.add_argument("--draws", type=int, default=40)
+    parser.add_argument("--first", type=int, default=0, help="the first draw's seed")
     parser.add_argument("--each", type=int, default=12, help="images a class")
     parser.add_argument("--set", action="append", default=[], type=lambda text: text.split("=", 1), help="in JSON")
     arguments, held = parser.parse_args(), 0
     with np.load(SAMPLE) as sample, kdpipe.Session(progress=False) as session:
         images, labels = sample["x_train"], sample["y_train"]
-        for seed in range(arguments.draws):
+        for count, seed in enumerate(range(arguments.first, arguments.first + arguments.draws), 1):
             low, high, truth = draw(session, images, labels, seed, arguments)
             held += low <= truth <= high
-            print(f"{low:.1%} to {high:.1%}, truly {truth:.1%}: held {held} times in {seed + 1}", flush=True)
+            print(f"{low:.1%} to {high:.1%}, truly {truth:.1%}: held {held} times in {count}", flush=True)
 
 
 if __name__ == "__main__":

@@ -247,6 +247,14 @@ def test_refining_beats_the_names_alone_and_leaves_unequal_classes_unequal(seed)
     assert np.mean(said == labels) > max(0.99, np.mean((features @ names.T).argmax(1) == labels))
 
 
+def test_a_name_that_matches_nothing_takes_no_cluster_and_a_rare_class_keeps_its_own():
+    features, labels = clusters([200, 200, 4, 30], 0, noise=0.01)
+    names = np.eye(4, 32, dtype=np.float32) / 2
+    names[1, 3], names[3, 3] = 0.2, 0.1  # the second name covers two clusters
+    said = fit_from_names(features, np.full(len(labels), -1), names).logits(features).argmax(1)
+    assert np.array_equal(said, np.where(labels == 3, 1, labels))
+
+
 @given(st.integers(0, 99), st.integers(1, 70))
 def test_picks_are_distinct_allowed_and_go_where_no_label_is(seed, count):
     features, labels = clusters([30, 20, 10], seed, noise=0.01)

@@ -46,7 +46,8 @@ def _up_to_the_report(planning: Planning) -> Steps[None]:
 def _with_data(planning: Planning, goal: Objective) -> Steps[delivery.Trained]:
     setup = yield from _set_up(planning, goal)
     teachers, main = (yield from teacher.plan(setup)), setup.data.main
-    guessed = (yield from guesses.plan(setup, teachers.tutors)) if main.facts.pool and teachers.tutors else None
+    is_guessing = teachers.tutors and (main.facts.pool or main.facts.guessed)
+    guessed = (yield from guesses.plan(setup, teachers.tutors)) if is_guessing else None
     size = setup.delivered_size or setup.models.student.facts.blueprint.size
     frames = yield from data.plan_frames(
         planning, main, size, main.facts.shape[2], guessed if main.facts.guessed else None

@@ -1,12 +1,10 @@
 """Stages that decode images, check them, remove leaks and cut splits."""
 
-import math
 import shutil
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 
@@ -15,14 +13,14 @@ from kdpipe.data import folds, similar, split
 from kdpipe.data.decode import Shape, Survey, decode_all, survey, why_unreadable
 from kdpipe.data.images import INDEX, Images, Records
 from kdpipe.data.items import Item
-from kdpipe.data.labels import class_order, positions_among, spelling_key
+from kdpipe.data.labels import class_order, spelling_key
 from kdpipe.data.listing import SPLITS, is_usual
 from kdpipe.data.reading import read_source
-from kdpipe.errors import InputError, bullets, did_you_mean, some
+from kdpipe.errors import InputError, bullets
 from kdpipe.facts.data import DataFacts, Sizes
 from kdpipe.files import digest_of
 from kdpipe.job import Array, Job
-from kdpipe.recipe.data import TINY_SIDE, holds_out_labels
+from kdpipe.recipe.data import TINY_SIDE
 from kdpipe.record import Built, Nothing
 from kdpipe.stages.data import (
     DATA,
@@ -37,9 +35,9 @@ from kdpipe.stages.data import (
     OnData,
 )
 from kdpipe.tasks import implements
+from kdpipe.tasks.splits import check_classes, check_pool, count_by_class, cut_missing, numbered_classes
 
 _CLUSTERS = "clusters.npy"
-_LEAST_TO_TEACH = 8
 
 
 @implements(DATA)
@@ -68,7 +66,7 @@ def in_folds(job: Job[FoldsSettings, OnData]) -> DataFacts:
     np.save(job.out / "index.npy", index)
     np.save(job.out / folds.FILE, dealt)
     shutil.copyfile(data.folder / "images.npy", job.out / "images.npy")
-    counts = _counts(index["label"], index["split"], len(data.facts.classes))
+    counts = count_by_class(index["label"], index["split"], len(data.facts.classes))
     images = {name: sum(each) for name, each in counts.items()}
     return replace(data.facts, counts=counts, images=images, folds=int(dealt.max()) + 1, crossed=data.facts.cut)
 
@@ -122,7 +120,7 @@ def _build(job: Job[DataSettings, object], held_out: Built[DataFacts] | None) ->
         raise InputError(bullets(f"{len(unreadable)} of {len(items)} images cannot be read. {advice}:", unreadable))
 
     found = class_order({item.label for item, area in zip(items, areas, strict=True) if area} - {""})
-    classes, numbers = _classes(found, settings.classes)
+    classes, numbers = numbered_classes(found, settings.classes)
     labels = np.array([numbers.get(item.label, -1) for item in items])
     given = np.array([SPLITS.index(item.split or "train") for item in items])
     # Content alone sets the order, so that names and the kind of source change nothing.
@@ -155,20 +153,20 @@ def _build(job: Job[DataSettings, object], held_out: Built[DataFacts] | None) ->
         kept_apart = set(held_out.facts.held_out_groups)
         splits[[not kept_apart.isdisjoint(item.group.split("\t")) for item in items]] = split.DROPPED
         splits[_copies_of_held_out(hashes, thumbnails, [item.label for item in items], held_out, job)] = split.DROPPED
-    cutting = _cut(sorts, tolerance, splits, labels, len(classes), settings)
+    cutting = cut_missing(sorts, tolerance, splits, labels, len(classes), settings)
     splits, guessed = cutting.splits, cutting.guessed
 
     kept, groups = splits != split.DROPPED, _splits_of_groups(items, splits)
     index = np.rec.fromarrays([positions[kept], labels[kept], splits[kept]], dtype=INDEX)
     np.save(job.out / "index.npy", index)
     np.save(job.out / _CLUSTERS, split.clusters_of(catalogue, tolerance)[kept])
-    counts = _counts(labels, splits, len(classes))
+    counts = count_by_class(labels, splits, len(classes))
     images = {name: int((splits == number).sum()) for number, name in enumerate(SPLITS)}
     pool = images["train"] - sum(counts["train"]) if settings.classes else 0
     if guessed or (pool and not cutting.cut):
-        _check_pool(images)
+        check_pool(images)
     elif classes and not settings.test_only:
-        _check_classes(classes, counts, list(settings.shares), int((~kept).sum()), sorted(groups))
+        check_classes(classes, counts, list(settings.shares), int((~kept).sum()), sorted(groups))
     crowded = [classes[label] for label in np.unique(labels[tolerance < loosest]) if label >= 0]
     mean, std = _colour_statistics(records, positions[splits == split.TRAIN])
     content = [shape, settings.fit, classes, *(part[kept].tolist() for part in (hashes, labels, splits))]
@@ -196,62 +194,6 @@ def _build(job: Job[DataSettings, object], held_out: Built[DataFacts] | None) ->
         unlabeled=source.unlabeled,
         remarks=source.remarks + cutting.remarks,
     )
-
-
-def _classes(found: list[str], given: list[str] | None) -> tuple[list[str], dict[str, int]]:
-    """The classes, and the number of each label that was found."""
-    # A teacher whose outputs have no names takes those of the labels.
-    is_nameless = given == list(map(str, range(len(found)))) and not all(map(str.isdigit, found))
-    classes = found if is_nameless or not given else given
-    numbers = dict(zip(found, positions_among(classes, found), strict=True))
-    if unknown := [name for name, number in numbers.items() if number < 0]:
-        raise InputError(
-            f"These labels are none of the classes: {some(unknown)}.{did_you_mean(unknown[0], classes)} The classes, "
-            f"from data.classes or the teacher, are {some(classes)}."
-        )
-    return classes, numbers
-
-
-class _Cutting(NamedTuple):
-    splits: Array
-    cut: list[str]
-    guessed: list[str]
-    remarks: list[str]
-
-
-def _cut(
-    images: split.Catalogue, tolerance: Array, splits: Array, labels: Array, classes: int, settings: DataSettings
-) -> _Cutting:
-    """Cuts the splits that the data lacks: from the labelled images if they can be spared, or else from the others."""
-    unlabelled, remarks = (labels < 0) & (splits == split.TRAIN), []
-    counts = _counts(labels, splits, classes)["train"]
-    guesses = settings.classes and not holds_out_labels(counts, int(unlabelled.sum()))
-    if guesses and split.TEST not in splits and split.VAL in splits:
-        splits = np.where(splits == split.VAL, split.TEST, splits)
-        remarks = ["The labelled validation images serve as test images, so that they give a fair accuracy."]
-    shares = {number: settings.shares[name] for number, name in enumerate(SPLITS) if name in settings.shares}
-    shares = {number: share for number, share in shares.items() if number not in splits}
-    names, among = [SPLITS[number] for number in shares], labels >= 0
-    if guesses:
-        clusters, most = split.clusters_of(images, tolerance), (settings.most_guessed or math.inf) / unlabelled.sum()
-        among = ~np.isin(clusters, clusters[labels >= 0])
-        shares = {number: min(share, most) for number, share in shares.items()}
-    return _Cutting(split.cut(images, tolerance, splits, shares, among), names, names if guesses else [], remarks)
-
-
-def _check_pool(images: dict[str, int]) -> None:
-    if not all(images.values()) or images["train"] < _LEAST_TO_TEACH:
-        raise InputError(
-            f"Too few distinct images: {images['train']} are left for training, {images['val']} for validation and "
-            f"{images['test']} for testing. Copies, bursts and the frames of a clip stay together. Add more."
-        )
-
-
-def _counts(labels: Array, splits: Array, classes: int) -> dict[str, list[int]]:
-    return {
-        name: np.bincount(labels[(splits == number) & (labels >= 0)], minlength=classes).tolist()
-        for number, name in enumerate(SPLITS)
-    }
 
 
 def _working_shape(sizes: Sizes, settings: DataSettings) -> Shape:
@@ -286,26 +228,6 @@ def _copies_of_held_out(hashes: Array, thumbnails: Array, names: list[str], data
     splits = np.where(np.arange(len(hashes)) < len(names), split.TRAIN, split.TEST)
     dropped: Array = split.drop_leaks(both, split.tolerances(both, similar.COPY), splits) == split.DROPPED
     return dropped[: len(names)]
-
-
-def _check_classes(
-    classes: list[str], counts: dict[str, list[int]], needed: list[str], dropped: int, groups: list[str]
-) -> None:
-    if len(classes) < 2:
-        raise InputError(f'There is only one class, "{classes[0]}". A classifier needs at least two.')
-    trained = [name for name, count in zip(classes, counts["train"], strict=True) if count]
-    if untrained := sorted(set(classes) - set(trained)):
-        leaks = f" {dropped} images were left out as copies of validation or test images." if dropped else ""
-        hint = did_you_mean(untrained[0], trained)
-        raise InputError(f"These classes have no training images: {some(untrained)}.{hint}{leaks}")
-    if empty := next((name for name in needed if not sum(counts[name])), None):
-        if not groups:
-            raise InputError(f"Too few images for a {empty} split: a class needs three distinct images.")
-        raise InputError(
-            f"Too few groups for a {empty} split: each group stays in one split, and a class needs three. There are "
-            f"{len(groups)}: {some(groups, 4)}. To ignore them, which flatters the scores, set data.columns.group "
-            "to false."
-        )
 
 
 def _colour_statistics(records: Records, positions: Array) -> tuple[list[float] | None, list[float] | None]:

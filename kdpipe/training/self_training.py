@@ -14,8 +14,7 @@ from kdpipe.training.head import Head
 _SCALE = 100  # from cosines to logits, as in CLIP
 _ROUNDS, _SHRINKAGE = 15, 0.5
 _BALANCE, _MOST_BIAS = 0.3, 6  # full balance would fill a small class with a large one's images
-_HOPELESS = 8
-"""A name matches nothing if it trails the best one by this many logits on every image."""
+_FAR_BEHIND, _FEW_WINS = 6, 0.1  # in logits, and of an equal share
 _AXES, _LABELS_AN_AXIS = 128, 4  # guesses support fewer directions than labels do
 _LABEL_WEIGHT, _LABEL_PULL, _NEAR = 5, 60, 0.5
 _MOST_IMAGES = 20_000
@@ -26,16 +25,23 @@ def fit_from_names(features: Array, labels: Array, names: Array) -> Head:
     rows = int((labels >= 0).sum()) + _MOST_IMAGES
     features, labels = np.asarray(features[:rows], np.float32), labels[:rows]
     said = features @ (_SCALE * names).T
-    live = ((said - said.max(1, keepdims=True)).max(0) > -_HOPELESS) | np.isin(np.arange(len(names)), labels)
+    live = ~_match_nothing(said) | np.isin(np.arange(len(names)), labels)
     found = _refined(features, np.where(labels < 0, -1, np.cumsum(live)[labels] - 1), _SCALE * names[live])
     # The others follow the mean of these logits, well below the least.
     logits = found.logits(features)
-    lowest = found.bias.mean() - (logits.mean(1) - logits.min(1)).mean() - _HOPELESS
+    lowest = found.bias.mean() - (logits.mean(1) - logits.min(1)).mean() - _FAR_BEHIND
     weight, bias = np.tile(found.weight.mean(0), (len(names), 1)), np.full(len(names), lowest)
     weight[live], bias[live] = found
     head = Head(weight, bias)
     # Its own guesses would make it certain. How often the names alone disagree is a fairer measure of doubt.
     return head.softened(KIND.fit_temperature(head.logits(features), np.where(labels < 0, said.argmax(1), labels)))
+
+
+def _match_nothing(logits: Array) -> Array:
+    """Which names fit even their best image badly, and are hardly ever first. Refining would find each a cluster."""
+    best, wins = logits.max(0), np.bincount(logits.argmax(1), minlength=logits.shape[1])
+    unmatched: Array = (best < np.quantile(best, 0.75) - _FAR_BEHIND) & (wins < _FEW_WINS * wins.mean())
+    return unmatched
 
 
 def _refined(features: Array, labels: Array, names: Array) -> Head:
