@@ -80,7 +80,7 @@ def test_no_training_image_is_opened_and_test_images_only_score(session, folder,
         ({"init": {}}, "cannot use init"),
         ({"teacher": {"model": "lenet5", "epochs": 1}}, "give teacher.model and teacher.weights"),
         ({"weights": "bare.safetensors"}, "Give teacher.mean and teacher.std"),
-        ({"distill": {"method": "kd"}}, "data.path: This key is required"),
+        ({"distill": {"method": "kd"}}, "data.path: This key or data.unlabeled is required"),
     ],
 )
 def test_refusals(session, folder, changes, reason):

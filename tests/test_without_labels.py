@@ -14,6 +14,7 @@ from pinned_runs import small_session
 from kdpipe.data.coverage import most_telling
 from kdpipe.data.images import Images
 from kdpipe.finished import open_model
+from kdpipe.specs.methods import METHODS
 from kdpipe.training.self_training import fit_from_names
 
 SHORT = {
@@ -27,6 +28,12 @@ SHORT = {
 def small(tmp_path_factory):
     with small_session(tmp_path_factory.mktemp("small")) as session:
         yield session
+
+
+@pytest.fixture(scope="module")
+def taught(tmp_path_factory):
+    heap(folder := tmp_path_factory.mktemp("taught"), (40, 40, 40))
+    return folder
 
 
 def heap(folder, counts=(50, 30, 15)):
@@ -94,6 +101,14 @@ def test_weights_teach_without_labels_and_their_normalisation_is_found(small, fi
     assert true_accuracy(result) > 0.85 and any("taken to be blue, green, red" in note for note in result.notes)
     assert small.plan(spec_of(tmp_path, teacher)).status == "ok"
     assert json.loads((stage_folder(tmp_path, "data") / "facts.json").read_text())["classes"] == ["0", "1", "2"]
+
+
+@pytest.mark.parametrize("method", [name for name, entry in METHODS.items() if "outputs" in entry.needs])
+def test_every_method_that_reads_the_teachers_answers_learns_without_labels(small, finished, taught, method):
+    teacher = {"model": "cifar_resnet8", "weights": str(stage_folder(finished, "teacher") / "model.safetensors")}
+    distill = {"distill": {"method": method, "epochs": 12, "batch_size": 16}}
+    result = small.run(spec_of(taught, teacher, distill), until="distill")
+    assert "distill" in ran(result) and facts_of(taught, result, "distill")["val"]["top1"] > 0.7
 
 
 def test_labels_correct_names_that_mislead_and_no_image_meets_the_teacher_twice(small, tmp_path):
