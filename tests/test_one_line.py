@@ -177,6 +177,18 @@ def test_a_teacher_that_misses_a_rare_flaw_is_given_up_and_the_baseline_is_not_t
     assert (built(tmp_path, alone, "distill") / "model.safetensors").read_bytes() == baseline
 
 
+def test_only_scarce_flaws_are_drawn_in_full_and_blended_with_good_images(small, tmp_path):
+    def recipe(flawed):
+        for seed in range(60 + sum(flawed)):
+            grade = np.searchsorted(np.cumsum([60, *flawed]), seed, side="right")
+            save(picture("blue", seed), tmp_path / f"{len(flawed)}/{grade}/{seed}.png")
+        return small.plan(one_line(tmp_path, path=str(len(flawed)), image_size=32, val_fraction=0.3)).recipe["augment"]
+
+    scarce, common = recipe([12]), recipe([12, 40])
+    assert "no crops" in scarce and "shows through" in scarce
+    assert common.startswith("gentle crops") and "shows through" not in common
+
+
 def test_only_the_last_stage_learns_from_photos_unless_the_spec_states_a_rate(small, hub, tmp_path):
     photos(tmp_path / "photos", 6, side=72)
     spec, published = one_line(tmp_path, augment=True, image_size=128), load_file(weights_file(hub / "hub", STUDENT))

@@ -74,7 +74,7 @@ def test_names_alone_teach_and_no_accuracy_is_claimed(small, tmp_path):
     assert result.accuracy == {} and "interval" not in result.details and "baseline" not in ran(result)
     assert result.details["classes"] == ["red", "green", "blue", "<b>"] and true_accuracy(result) > 0.85
     assert result.images["train"] == 0 and sum(result.images.values()) == 95
-    assert any("match nothing" in note and "<b>." in note for note in result.notes)
+    assert any("match nothing" in note and '"<b>".' in note for note in result.notes)
     page = result.report.read_text()
     assert "Doubtful images" in page and "<b>&lt;b&gt;</b> <small>matches no image" in page
     rows = rows_of(result.report.with_name("predictions.csv"))
@@ -103,7 +103,9 @@ def test_weights_teach_without_labels_and_their_normalisation_is_found(small, fi
     assert json.loads((stage_folder(tmp_path, "data") / "facts.json").read_text())["classes"] == ["0", "1", "2"]
 
 
-@pytest.mark.parametrize("method", [name for name, entry in METHODS.items() if "outputs" in entry.needs])
+@pytest.mark.parametrize(
+    "method", [name for name, entry in METHODS.items() if entry.needs in ("outputs", "live outputs")]
+)
 def test_every_method_that_reads_the_teachers_answers_learns_without_labels(small, finished, taught, method):
     teacher = {"model": "cifar_resnet8", "weights": str(stage_folder(finished, "teacher") / "model.safetensors")}
     distill = {"distill": {"method": method, "epochs": 12, "batch_size": 16}}

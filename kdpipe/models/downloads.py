@@ -25,8 +25,9 @@ def fetching(what: str) -> Iterator[None]:
                 f"The hub offers {what} only to those who accept its terms. Accept them on the model's page, and "
                 "sign in with `hf auth login`."
             ) from error
-        if any(getattr(getattr(each, "response", None), "status_code", None) in (401, 403, 404) for each in causes):
-            raise InputError(f"The hub does not offer {what}. Check the name, and your access. {reason}") from error
+        if refusal := next((each for each in causes if _is_refusal(each, is_wrapped=each is not error)), None):
+            advice = f"Check the name, and your access. ({first_line(refusal)})"
+            raise InputError(f"The hub does not offer {what}. {advice}") from error
         if any(map(_is_network_error, causes)):
             raise KdpipeError(
                 f"Could not download {what}. Check the connection and run again, or set teacher.model and "
@@ -45,6 +46,13 @@ def _causes(error: BaseException | None) -> Iterator[BaseException]:
     while error:
         yield error
         error = error.__cause__
+
+
+def _is_refusal(error: BaseException, is_wrapped: bool) -> bool:
+    """A bare 404 that the hub's client has wrapped came from something other than the hub."""
+    status = getattr(getattr(error, "response", None), "status_code", None)
+    is_bare = is_wrapped and not type(error).__name__.endswith("NotFoundError")
+    return status in (401, 403) or (status == 404 and not is_bare)
 
 
 def _is_network_error(error: BaseException) -> bool:

@@ -144,6 +144,8 @@ class Setup(Record):
     """The held-out images. Until the teachers are planned, they are those of the data stage."""
     augmentation: Augmentation
     rare_detail: bool
+    scarce_flaws: bool
+    """Whether, besides, few images have any such detail."""
     delivered_size: list[int] | None
     """The student's input size on the device, where it is not the training size."""
     freezes_lower: bool
@@ -155,5 +157,10 @@ class Setup(Record):
     @property
     def schedules(self) -> Schedules:
         return Schedules(
-            self.spec, self.hardware, self.rare_detail, self.freezes_lower, bool(self.data.main.facts.folds)
+            self.spec,
+            self.hardware,
+            self.rare_detail,
+            self.scarce_flaws,
+            self.freezes_lower,
+            bool(self.data.main.facts.folds),
         )

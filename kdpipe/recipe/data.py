@@ -75,6 +75,12 @@ def has_rare_detail(asked: Augment, data: DataFacts, evidence: AugmentFacts | No
     return bool(evidence and _may_have_rare_detail(asked, data) and not evidence.crop.safe)
 
 
+def are_flaws_scarce(data: DataFacts) -> bool:
+    """Whether the commonest class has four in five of the images, so that always saying it would nearly pay."""
+    counts = data.counts["train"]
+    return 5 * max(counts) >= 4 * sum(counts)
+
+
 def is_subtle(data: DataFacts, evidence: AugmentFacts | None, pretrained: bool) -> bool:
     """Whether a few classes differ by details, as grades of a defect do.
 
@@ -85,10 +91,15 @@ def is_subtle(data: DataFacts, evidence: AugmentFacts | None, pretrained: bool) 
     return evidence.balanced_accuracy + evidence.error < (1 + 1 / len(data.classes)) / 2
 
 
-def augmentation(asked: Augment, evidence: AugmentFacts | None, subtle: bool) -> Augmentation:
-    """As the spec says or, where it is silent, as validation images show."""
-    crop = evidence.crop.safe if evidence and asked.crop is None else bool(asked.crop)
-    gentle = crop and subtle and asked.crop is None
+def augmentation(
+    asked: Augment, evidence: AugmentFacts | None, subtle: bool, common_flaws: bool = False
+) -> Augmentation:
+    """As the spec says or, where it is silent, as validation images show.
+
+    With `common_flaws`, full crops harm a class, but there are enough examples to bear the few that gentle ones spoil.
+    """
+    crop = (evidence.crop.safe or common_flaws) if evidence and asked.crop is None else bool(asked.crop)
+    gentle = crop and (subtle or common_flaws) and asked.crop is None
     horizontal, vertical = asked.flips in (True, "horizontal", "both"), asked.flips in ("vertical", "both")
     if evidence and asked.flips is None:
         # Beside full crops, upside-down images add more variety than a short run can use.

@@ -18,7 +18,7 @@ _FOLDED_STRETCH = 1.2  # few images would gain from more epochs, but each is pai
 _LEAST_WORK = 0.01  # of an effort's budget: a few seconds
 _PRETRAINED_LR, _LAST_STAGE_LR = 5e-4, 7.5e-4
 _BALANCE = 0.3  # full balance costs a student far more accuracy than it gains in recall
-_LEAST_LEAD = 2.0  # the best of many epochs is lucky too
+_LEAST_LEAD = 3.0  # the best of many epochs is lucky too, and a rare class without a hit shows no error
 _GENERATOR_FLOPS, _DATA_FREE_SHARE = 1e7, 2.5
 
 
@@ -52,6 +52,7 @@ class Schedules(Record):
     spec: Spec
     hardware: Hardware
     rare_detail: bool = False
+    scarce_flaws: bool = False
     freezes_lower: bool = False
     cross_validates: bool = False
 
@@ -129,7 +130,7 @@ class Schedules(Record):
         return self._for_student(self.plain(asked, learner, images, self.spec.seed))
 
     def _for_student(self, schedule: Schedule) -> Schedule:
-        balance = 1.0 if self.rare_detail else _BALANCE
+        balance = 1.0 if self.scarce_flaws else _BALANCE
         schedule = replace(schedule, lr=_LAST_STAGE_LR) if self.freezes_lower else schedule
         return replace(schedule, average=self.spec.distill.weight_average, balance=balance, least_lead=_LEAST_LEAD)
 

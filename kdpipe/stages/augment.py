@@ -44,12 +44,12 @@ def plan(planning: Planning, hardware: Hardware, data: Stage[DataFacts], student
     return stage.facts
 
 
-def in_words(asked: Augment, used: Augmentation, evidence: AugmentFacts | None, rare_detail: bool) -> Remarks:
+def in_words(asked: Augment, used: Augmentation, evidence: AugmentFacts | None, backdrops: bool) -> Remarks:
     words = "gentle " * used.gentle + ", ".join(word for name, word in _WORDS.items() if getattr(used, name)) or "none"
     refusals = {"crop": asked.crop is None and not used.crop, "horizontal": asked.flips is None and not used.horizontal}
     if evidence and (refused := [_WORDS[name] for name in refusals if refusals[name]]):
         why = "a quick model could not show them to be safe" if evidence.near_chance else "they can change the label"
         words += f" (no {' or '.join(refused)}: {why}, judging by validation images)"
-    if rare_detail:
+    if backdrops:
         words += "; without a teacher, the commonest class shows through each image"
     return Remarks(recipe={"augment": words})

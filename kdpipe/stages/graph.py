@@ -11,7 +11,7 @@ from kdpipe.facts.delivery import Timings
 from kdpipe.pipeline.stage import AnyStage
 from kdpipe.planning.context import Objective, Planning, Remarks, Setup, Steps
 from kdpipe.planning.files import Files
-from kdpipe.recipe.data import augment_without_labels, augmentation, has_rare_detail, is_subtle
+from kdpipe.recipe.data import are_flaws_scarce, augment_without_labels, augmentation, has_rare_detail, is_subtle
 from kdpipe.recipe.models import delivered_size, freezes_lower, second_teacher
 from kdpipe.record import from_json
 from kdpipe.specs.load import parse, read_bytes
@@ -49,9 +49,8 @@ def _with_data(planning: Planning, goal: Objective) -> Steps[delivery.Trained]:
     is_guessing = teachers.tutors and (main.facts.pool or main.facts.guessed)
     guessed = (yield from guesses.plan(setup, teachers.tutors)) if is_guessing else None
     size = setup.delivered_size or setup.models.student.facts.blueprint.size
-    frames = yield from data.plan_frames(
-        planning, main, size, main.facts.shape[2], guessed if main.facts.guessed else None
-    )
+    labels = guessed if main.facts.guessed else None
+    frames = yield from data.plan_frames(planning, main, size, main.facts.shape[2], labels)
     return (yield from student.plan(replace(setup, frames=frames), teachers))
 
 
@@ -66,8 +65,10 @@ def _set_up(planning: Planning, goal: Objective) -> Steps[Setup]:
         sees_views = spec.distill.views != 1 and not any(each.facts.reads_text for each in models.teachers)
         asked = augment_without_labels(asked, facts, sees_views)
     subtle = is_subtle(facts, evidence, models.student.pretrained)
-    used, rare_detail = augmentation(asked, evidence, subtle), has_rare_detail(asked, facts, evidence)
-    yield augment.in_words(asked, used, evidence, rare_detail)
+    rare_detail = has_rare_detail(asked, facts, evidence)
+    scarce_flaws = rare_detail and are_flaws_scarce(facts)
+    used = augmentation(asked, evidence, subtle, common_flaws=rare_detail and not scarce_flaws)
+    yield augment.in_words(asked, used, evidence, scarce_flaws)
     student_size, has_details = models.student.facts.blueprint.size, subtle or rare_detail
     if size := delivered_size(spec, student_size, used, facts):
         yield Remarks(recipe={"student": f"; delivered for {size[0]} x {size[1]} px"})
@@ -80,7 +81,7 @@ def _set_up(planning: Planning, goal: Objective) -> Steps[Setup]:
         images = replace(images, of_teachers=[images.main] * 2)
     if frozen := freezes_lower(spec, models.student.facts, models.student.pretrained, rare_detail):
         yield Remarks(recipe={"student": "; only its last stage learns"})
-    return Setup(planning, hardware, goal, images, models, images.main, used, rare_detail, size, frozen)
+    return Setup(planning, hardware, goal, images, models, images.main, used, rare_detail, scarce_flaws, size, frozen)
 
 
 def _device_timings(path: str | None) -> Timings | None:

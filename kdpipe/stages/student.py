@@ -147,7 +147,7 @@ def _settings(setup: Setup, methods: list[MethodChoice], schedule: Schedule, tut
         methods=methods,
         schedule=schedule,
         augmentation=setup.augmentation,
-        backdrops=setup.rare_detail,
+        backdrops=setup.scarce_flaws,
         delivered_size=setup.delivered_size,
         freezes_lower=setup.freezes_lower,
         workload=setup.models.workload(student.facts, [tutor.model for tutor in tutors]),

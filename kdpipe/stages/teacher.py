@@ -1,6 +1,6 @@
 """The stages that adapt a teacher, store what it says, and score it. kdpipe.teachers plans where it comes from."""
 
-from dataclasses import field
+from dataclasses import field, replace
 
 from kdpipe.data.labels import positions_among
 from kdpipe.errors import InputError, did_you_mean, some
@@ -87,7 +87,7 @@ class Tutor(Record):
 class Teachers(Record):
     tutors: list[Tutor]
     tests: list[Stage[ScoreFacts]]
-    """None where the test images have no labels."""
+    """Empty where the test images have no labels."""
 
 
 def plan(setup: Setup) -> Steps[Teachers]:
@@ -181,10 +181,7 @@ def _plan_finetune(setup: Setup, name: str, member: Member, network: Stage[Netwo
     model, images, inputs = member.model, setup.data.labelled, OnTeacher(setup.data.main, network)
     if _learns_from_names(setup, member):
         named = NamesSettings(teaching.prompts(setup.spec.data.classes or {}), model)
-        inputs, seconds = (
-            OnTeacher(setup.data.main, network, setup.data.unlabeled),
-            setup.data.teachable * model.seconds,
-        )
+        inputs, seconds = replace(inputs, unlabeled=setup.data.unlabeled), setup.data.teachable * model.seconds
         yield (stage := setup.planning.stage(FROM_NAMES, named, inputs, name, seconds, 4 * model.parameters))
         yield Remarks(recipe={name: f"a new head from the classes' names{' and the labels' * bool(images)}"})
         return stage
@@ -195,7 +192,7 @@ def _plan_finetune(setup: Setup, name: str, member: Member, network: Stage[Netwo
             views=teaching.finetune_views(settings.layers, _affordable_views(setup, images)),
             schedule=setup.schedules.finetune(member.asked, model, images, settings.layers),
             augmentation=setup.augmentation,
-            backdrops=setup.rare_detail,
+            backdrops=setup.scarce_flaws,
             workload=setup.models.workload(model),
         )
         words = f"{settings.layers} layers, {{}}"

@@ -122,11 +122,8 @@ def report(job: Job[ReportSettings, ReportInputs]) -> ReportFacts:
     real, quantized = inputs.find(DATA), inputs.find(QUANTIZE)
     labelled, delivered = inputs.find(GENERATED) or _folds_in_use(inputs) or inputs.the(DATA), inputs.the(BUNDLE).facts
     held_out = inputs.the(GUESSED_FRAMES).folder if labelled.facts.guessed else labelled.folder
-    data, evaluated, here = (
-        _with_guesses(labelled.facts, held_out),
-        inputs.the(EVALUATE).facts,
-        inputs.the(LATENCY).facts,
-    )
+    data = _with_guesses(labelled.facts, held_out)
+    evaluated, here = inputs.the(EVALUATE).facts, inputs.the(LATENCY).facts
     precision, chosen = delivered.precision, delivered.files[delivered.precision]
     scores, latencies = evaluated.scores | {"onnx": chosen}, {"teacher": here.teacher, "onnx": chosen.latency}
     gains = (evaluated.gain, evaluated.teacher_gain) if inputs.the(TRAIN).facts.distilled else (None, None)

@@ -59,6 +59,7 @@ def _standardised(features: Array) -> Array:
 def _unmatched(names: list[str], named: bool) -> list[str]:
     if not names:
         return []
+    names = [f'"{name}"' for name in names]  # ImageNet's hold commas
     if named:
         return [
             f"These names match nothing, or next to nothing, among the images: {some(names)}. The student will hardly "

@@ -34,7 +34,7 @@ class Trained(Source):
             member.data.facts.fingerprint,
             schedule=setup.schedules.plain(member.asked, learner, images, member.asked.seed),
             augmentation=setup.augmentation,
-            backdrops=setup.rare_detail,
+            backdrops=setup.scarce_flaws,
             workload=setup.models.workload(member.model),
         )
         inputs, words = TrainedInputs(member.data), "; labels, {}"
