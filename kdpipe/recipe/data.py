@@ -27,11 +27,14 @@ def largest_size(spec: Spec) -> list[int]:
     return [max(sides) for sides in zip(*sizes, strict=True)]
 
 
+def _states_fractions(spec: Spec) -> bool:
+    return bool(spec.data.model_fields_set & {"val_fraction", "test_fraction"})
+
+
 def folds(spec: Spec, data: DataFacts, teachable: int) -> int:
     """How many folds take the place of the splits that kdpipe cut; 0 where the images are enough to spare some."""
-    asks_for_splits = spec.data.model_fields_set & {"val_fraction", "test_fraction"}
     is_few = teachable + sum(data.images[name] for name in data.cut) <= _FEW_IMAGES
-    is_open = spec.leaves_teacher_open and spec.leaves_method_open and not asks_for_splits
+    is_open = spec.leaves_teacher_open and spec.leaves_method_open and not _states_fractions(spec)
     return _FOLDS if is_open and is_few and data.cut and not data.guessed else 0
 
 
@@ -43,7 +46,7 @@ def holds_out_labels(counts: list[int], unlabelled: int) -> bool:
 
 
 def most_guessed(spec: Spec) -> int | None:
-    return None if spec.data.model_fields_set & {"val_fraction", "test_fraction"} else _MOST_GUESSED
+    return None if _states_fractions(spec) else _MOST_GUESSED
 
 
 def augment_without_labels(asked: Augment, data: DataFacts, teacher_sees_views: bool) -> Augment:

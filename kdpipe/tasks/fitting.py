@@ -16,6 +16,7 @@ from kdpipe.models.build import WEIGHTS, build, save
 from kdpipe.models.network import Network
 from kdpipe.record import Built
 from kdpipe.specs.methods import INIT_METHODS, METHODS
+from kdpipe.stages.guesses import GuessInputs
 from kdpipe.stages.student import Start, StudentInputs
 from kdpipe.stages.teacher import OnTeacher
 from kdpipe.training import held_out
@@ -24,7 +25,7 @@ from kdpipe.training.loop import Trainer
 from kdpipe.training.machine import Machine
 
 
-def training_images(inputs: OnTeacher | StudentInputs) -> Images:
+def training_images(inputs: OnTeacher | StudentInputs | GuessInputs) -> Images:
     return Images(inputs.data.folder, "train", inputs.unlabeled.folder if inputs.unlabeled else None)
 
 

@@ -8,6 +8,8 @@ from kdpipe.job import Array, Job
 from kdpipe.models.build import load
 from kdpipe.stages.guesses import GUESS, GuessFacts, GuessInputs, GuessSettings
 from kdpipe.tasks import implements
+from kdpipe.tasks.fitting import training_images
+from kdpipe.training import checks
 from kdpipe.training.targets import head_of
 from kdpipe.training.whole_frames import WholeFrames
 
@@ -18,7 +20,7 @@ _NEXT_TO_NOTHING = 0.02  # of an equal share
 @implements(GUESS)
 def guess(job: Job[GuessSettings, GuessInputs]) -> GuessFacts:
     settings, inputs, data = job.settings, job.inputs, job.inputs.data.facts
-    train = Images(inputs.data.folder, "train", inputs.unlabeled.folder if inputs.unlabeled else None)
+    train = training_images(inputs)
     splits = {"train": train.first(settings.images or len(train))}
     splits |= {name: Images(inputs.data.folder, name) for name in data.guessed}
     logits, features = dict[str, Array](), []
@@ -31,8 +33,7 @@ def guess(job: Job[GuessSettings, GuessInputs]) -> GuessFacts:
             seen = frames.store(images, job.scratch / f"{name}-{number}.npy", f"{name} images")
             logits[name] = logits.get(name, 0) + head.logits(seen) / len(inputs.teacher)
             features += [_standardised(seen)] if name == "train" else []
-    if not all(np.isfinite(each).all() for each in logits.values()):
-        raise InputError("The teacher's outputs are NaN or infinite. Check its weights.")
+    checks.refuse_not_finite(*logits.values())
     for name, each in logits.items():
         np.save(job.out / f"{name}-logits.npy", each)
     np.save(job.out / "features.npy", np.hstack(features).astype(np.float16))

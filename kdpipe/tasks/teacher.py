@@ -3,7 +3,6 @@
 import numpy as np
 
 from kdpipe.data.images import Images
-from kdpipe.errors import InputError
 from kdpipe.facts.data import Augmentation
 from kdpipe.facts.training import NetworkFacts, TargetsFacts
 from kdpipe.job import Array, Job
@@ -75,8 +74,7 @@ def targets(job: Job[TargetsSettings, OnTeacher]) -> TargetsFacts:
     frames, head = WholeFrames(network, settings.model, job), head_of(network, settings.columns)
     features = frames.store(val, job.scratch / "val.npy", "validation images")
     val_logits = fair_logits(job.inputs.teacher, "val", lambda: head.logits(features))
-    if not np.isfinite(val_logits).all():
-        raise InputError("The teacher's outputs are NaN or infinite. Check its weights.")
+    checks.refuse_not_finite(val_logits)
     if settings.check and (val.labelled or (settings.origin == "weights" and train.labelled >= _ENOUGH_EVIDENCE // 2)):
         _check(job, frames, head, val_logits[: val.labelled], val.labels[: val.labelled])
     _save_heads(job, head, features)

@@ -22,6 +22,11 @@ _CAUSES = {
 }
 
 
+def refuse_not_finite(*logits: Array) -> None:
+    if not all(np.isfinite(each).all() for each in logits):
+        raise InputError("The teacher's outputs are NaN or infinite. Check its weights.")
+
+
 def refuse_near_chance(scores: Scores, classes: int, origin: str) -> None:
     if scores.balanced_accuracy < clear_of_chance(classes):
         heading = (
